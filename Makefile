@@ -1,0 +1,28 @@
+BIN := .venv/bin
+
+.PHONY: demo setup lint test test-slow lock
+
+demo: setup  ## Run a bundled skill in the sandbox
+	$(BIN)/runnerd run word_count text="one sandbox for one run"
+
+setup:  ## Get bubblewrap, and make .venv with the locked dependencies
+	@scripts/setup
+
+lint: setup
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: lint  ## Lint, types and tests; root runs the sandbox's tests again as an ordinary user
+	$(BIN)/python -m pytest -m "not slow"
+	@if [ "$$(id -u)" = 0 ]; then scripts/as-user -m "not slow" tests/sandbox tests/runs tests/cli; fi
+
+test-slow: setup  ## Tests with big programs, which root installs, and with the package index
+	@scripts/setup socat nodejs npm libreoffice-writer chromium poppler-utils fonts-dejavu-core gcc libc6-dev
+	$(BIN)/python -m pytest -m slow
+	@if [ "$$(id -u)" = 0 ]; then scripts/as-user -m slow tests/sandbox; fi
+
+lock:  ## Resolve requirements-dev.txt again; needs uv
+	uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate -o requirements-dev.txt

@@ -1,0 +1,44 @@
+"""Runs untrusted agent skills in a sandbox. The names exported here are the host's Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from runnerd.contract.version import __version__
+
+if TYPE_CHECKING:
+    from runnerd.client.asynchronous import AsyncClient, AsyncRunStream
+    from runnerd.client.blocking import Client, RunStream
+    from runnerd.client.connections import DaemonUnavailable
+    from runnerd.contract.messages import Artifact, DaemonStatus, Event, RunResult, Usage
+    from runnerd.contract.rpc import RpcError
+
+__all__ = [
+    "Artifact",
+    "AsyncClient",
+    "AsyncRunStream",
+    "Client",
+    "DaemonStatus",
+    "DaemonUnavailable",
+    "Event",
+    "RpcError",
+    "RunResult",
+    "RunStream",
+    "Usage",
+    "__version__",
+]
+
+_MODULES = (
+    "contract.messages",
+    "contract.rpc",
+    "client.blocking",
+    "client.connections",
+    "client.asynchronous",
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line doesn't pay for the async client."""
+    for module in _MODULES if name in __all__ else ():
+        if found := getattr(import_module(f"runnerd.{module}"), name, None):
+            return found
+    raise AttributeError(f"module 'runnerd' has no attribute {name!r}")

@@ -1,0 +1,72 @@
+"""The one way to open a path that a skill controls: beneath a folder that is already open.
+
+The kernel resolves the whole path in one step (openat2), so a link that is swapped in
+between a check and the open can't lead anywhere.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runnerd.guest import kernel
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY
+
+
+@contextmanager
+def held(fd: int) -> Iterator[int]:
+    """Close the descriptor when the block ends."""
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def path_of(fd: int) -> str:
+    """A path that means this very descriptor, for the calls that take no descriptor."""
+    return f"/proc/self/fd/{fd}"
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether one normalised absolute path is another, or lies below it."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def open_path(root: int, path: str, flags: int, *, links: bool = True) -> int:
+    """Open `path` below `root`. Links that stay below it are followed, unless `links` is false."""
+    resolve = kernel.RESOLVE_BENEATH | (0 if links else kernel.RESOLVE_NO_SYMLINKS)
+    if "\0" in path:
+        raise OSError(errno.EINVAL, "it has a NUL character", path)
+    try:
+        return kernel.openat2(root, path, flags | os.O_CLOEXEC, resolve)
+    except OSError as error:
+        cause = {errno.EXDEV: "it leads out of the folder", errno.ELOOP: "there is a symlink on the way"}
+        raise OSError(error.errno, cause.get(error.errno or 0, os.strerror(error.errno or 0)), path) from None
+
+
+def open_file(root: int, path: str, flags: int = os.O_RDONLY, *, links: bool = True) -> int:
+    """Like `open_path`, for regular files only. Never waits on a FIFO."""
+    fd = open_path(root, path, flags if flags & os.O_PATH else flags | os.O_NONBLOCK, links=links)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "it is not a regular file", path)
+    return fd
+
+
+def read_file(root: int, path: str, most: int) -> bytes:
+    """The content of a regular file, which may have at most `most` bytes."""
+    with open(open_file(root, path), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > most:
+            raise OSError(errno.EFBIG, f"it is larger than {most // 1024} KiB", path)
+        return file.read(size)
+
+
+def has_file(root: int, path: str) -> bool:
+    try:
+        os.close(open_file(root, path, os.O_PATH))
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,67 @@
+"""YAML whose cost is bounded by its size.
+
+PyYAML recurses on nesting and multiplies aliases, so a few hundred bytes can crash it or keep
+it busy for minutes. The event stream is cheap and flat: it is measured before anything is built.
+"""
+
+from typing import Any
+
+import yaml
+
+MAX_DEPTH = 32
+# Aliases may repeat this much text, counting one more for each node.
+MAX_REPEATED = 16 * 1024
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class YamlError(ValueError):
+    """Not YAML. The message has the line."""
+
+
+class YamlTooBig(YamlError):
+    """Too deep, or its aliases multiply."""
+
+
+def load(text: str | bytes, *, first_line: int = 1) -> Any:
+    try:
+        _measure(text)
+        return yaml.load(text, _Loader)
+    except YamlTooBig:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = first_line + (error.problem_mark.line if error.problem_mark else 0)
+        raise YamlError(f"line {line}: {error.problem}") from None
+    except Exception as error:  # constructors raise what they like: `2020-13-45`, `!!int ""`
+        raise YamlError(" ".join(str(error).split())) from None
+
+
+def _measure(text: str | bytes) -> None:
+    size = repeated = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of each finished node
+    unfinished: list[tuple[str | None, int]] = []
+    heights = [0]
+    for event in yaml.parse(text, _Loader):
+        height = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, size))
+            heights.append(0)
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unfinished.pop()
+            height = heights.pop() + 1
+            anchors[anchor] = (size - start, height)
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (len(event.value) + 1, 0)
+            size += len(event.value) + 1
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in unfinished):
+                raise YamlTooBig(f"the alias *{event.anchor} contains itself")
+            length, height = anchors.get(event.anchor, (0, 0))
+            size += length
+            repeated += length
+        heights[-1] = max(heights[-1], height)
+        if len(unfinished) + height > MAX_DEPTH:
+            raise YamlTooBig(f"it is nested more than {MAX_DEPTH} levels deep")
+        if repeated > MAX_REPEATED:
+            raise YamlTooBig(f"its aliases repeat more than {MAX_REPEATED // 1024} KiB")

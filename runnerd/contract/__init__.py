@@ -1,0 +1,1 @@
+"""What hosts and skills program against: messages, and rules as pure functions."""

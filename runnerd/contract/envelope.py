@@ -1,0 +1,69 @@
+"""From what a skill gave back to the envelope that the host gets."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from runnerd.contract import rpc
+from runnerd.contract.messages import Json
+from runnerd.contract.outcome import Outcome, failure
+
+MAX_BYTES = 8 * 2**20
+# A response wraps the value in three more levels: message, result and envelope.
+MAX_DEPTH = rpc.MAX_DEPTH - 3
+
+TOO_LARGE = failure(
+    "output",
+    f"The skill's result is larger than {MAX_BYTES >> 20} MiB. "
+    "Write it to a file in the workspace and return the file's path.",
+)
+
+_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class TooDeep(ValueError):
+    pass
+
+
+def read_value(text: bytes) -> Any:
+    """JSON as programs really print it: NaN and Infinity are null, and broken characters are replaced."""
+    if rpc.is_deeper(text, MAX_DEPTH):
+        raise TooDeep(f"it is nested more than {MAX_DEPTH} levels deep")
+    value = json.loads(text.decode("utf-8-sig", "replace"), parse_constant=lambda _: None)
+    if _ESCAPED_SURROGATE.search(text):
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return value
+
+
+def printed_value(stdout: bytes) -> Any:
+    """A program's value: its stdout as JSON, else its last line if that is an object, else the text."""
+    with suppress(ValueError):
+        return read_value(stdout)
+    with suppress(ValueError):
+        last = read_value(stdout.rstrip().rpartition(b"\n")[2])
+        if isinstance(last, dict):
+            return last
+    return stdout.decode(errors="replace")
+
+
+def envelope_of(value: Any) -> Json:
+    if not isinstance(value, dict):
+        return {"success": True, "data": value}
+    public = {key: member for key, member in value.items() if not key.startswith("_")}
+    if value.get("success") is True:
+        return public
+    if value.get("success") is False or value.get("error"):
+        reason = value.get("error") or value.get("user_message") or "The skill failed and gave no reason."
+        text = reason if isinstance(reason, str) else msgspec.json.encode(reason).decode()
+        return {**public, "success": False, "error": text}
+    return {"success": True, "data": value}
+
+
+def outcome_of(value: Any) -> Outcome:
+    envelope = envelope_of(value)
+    if len(msgspec.json.encode(envelope)) > MAX_BYTES:
+        return TOO_LARGE
+    return Outcome(None if envelope["success"] else "skill_error", envelope)

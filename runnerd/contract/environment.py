@@ -1,0 +1,68 @@
+"""The variables that a run's context and request become."""
+
+import re
+
+import msgspec
+
+from runnerd.contract.context import member_object
+from runnerd.contract.messages import Json
+from runnerd.contract.outcome import Rejected
+
+# Linux's MAX_ARG_STRLEN: one argument, or one variable with its name, `=` and NUL.
+MAX_STRING = 128 * 1024
+# Half of what execve takes with the usual 8 MiB stack; the rest is left for the skill's own commands.
+MAX_TOTAL = 2**20
+
+_CONTEXT_ROOM = MAX_STRING - len("SKILL_CONTEXT=\0")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+def context_variable(context: Json) -> tuple[str, list[str]]:
+    """`SKILL_CONTEXT`, with the largest values emptied until it fits, and a warning if any were."""
+    whole = msgspec.json.encode(context)
+    excess = len(whole) - _CONTEXT_ROOM
+    if excess <= 0:
+        return whole.decode(), []
+    sizes = {key: len(msgspec.json.encode(value)) for key, value in context.items()}
+    emptied: Json = {}
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if excess > 0 and isinstance(context[key], str | list | dict):
+            emptied[key] = type(context[key])()
+            excess -= sizes[key] - len('""')
+    if excess > 0:
+        raise Rejected("invalid_context", "The context's top-level keys alone are larger than 128 KiB.")
+    names = ", ".join(list(emptied)[:20])
+    warning = (
+        f"SKILL_CONTEXT can hold 128 KiB, so these values are empty in it: {names}. "
+        "The file named by SKILL_CONTEXT_FILE has them."
+    )
+    return msgspec.json.encode(context | emptied).decode(), [warning]
+
+
+def llm_variables(given_context: Json) -> dict[str, str]:
+    """Each scalar of `_llm_conn` as `MYINC_LLM_<KEY>`."""
+    variables = {
+        f"MYINC_LLM_{key.upper()}": value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        for key, value in member_object(given_context, "_llm_conn").items()
+        if isinstance(value, str | int | float) and _NAME.fullmatch(key)
+    }
+    _check_strings("invalid_context", "_llm_conn", [f"{name}={value}" for name, value in variables.items()])
+    return variables
+
+
+def check_command(args: list[str], env: dict[str, str]) -> None:
+    """Refuse arguments and variables that no program could be started with. Never quotes a value."""
+    for name in env:
+        if not _NAME.fullmatch(name):
+            raise Rejected("invalid_input", "A name in env may have only letters, digits and underscores.")
+        if name.startswith("SKILL_"):
+            raise Rejected("invalid_input", f"env can't set {name[:80]}: SKILL_* names are runnerd's own.")
+    _check_strings("invalid_input", "args and env", [*args, *(f"{k}={v}" for k, v in env.items())])
+
+
+def _check_strings(reason: str, what: str, strings: list[str]) -> None:
+    if any("\0" in string for string in strings):
+        raise Rejected(reason, f"A value in {what} has a NUL character, which no program can be given.")
+    sizes = [len(string.encode()) + 1 for string in strings]
+    if max(sizes, default=0) > MAX_STRING or sum(sizes) + 8 * len(sizes) > MAX_TOTAL:
+        raise Rejected(reason, f"Values in {what} can have 128 KiB each and 1 MiB in all. Use a file.")

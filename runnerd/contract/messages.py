@@ -1,0 +1,105 @@
+"""The params, events and results of the socket's methods."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Json = dict[str, Any]
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_Count = Annotated[int, Meta(gt=0, le=2**31)]
+
+RunStatus = Literal["ok", "failed", "killed", "rejected"]
+LauncherName = Literal["warm", "fresh"]
+EventType = Literal["queued", "started", "stdout", "stderr", "progress"]
+
+
+class Params(Struct, frozen=True, forbid_unknown_fields=True):
+    """What someone writes for runnerd to act on. A misspelt member is an error, never ignored."""
+
+
+class AskedLimits(Params, frozen=True, omit_defaults=True):
+    wall_sec: _Seconds | None = None
+    cpu_sec: _Seconds | None = None
+    memory_mb: _Count | None = None
+    pids: _Count | None = None
+    disk_mb: _Count | None = None
+    output_mb: _Count | None = None
+    queue_sec: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+
+
+class RunRequest(Params, frozen=True):
+    skill: Name
+    input: Json = {}
+    context: Json = {}
+    script: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
+    args: list[str] = []
+    stdin: str | None = None
+    env: dict[str, str] = {}
+    profile: Name | None = None
+    limits: AskedLimits = AskedLimits()
+    launcher: LauncherName | None = None
+
+
+class CancelRequest(Params, frozen=True):
+    run_id: Name
+    context: Json | None = None
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """Something that happened while a run went. A later daemon may send other types."""
+
+    id: int | float | str | None
+    run_id: str
+    seq: int
+    type: str
+    text: str | None = None
+    message: str | None = None
+    fraction: float | None = None
+
+
+class Artifact(Struct, frozen=True):
+    path: str
+    size: int
+    mime: str
+
+
+class Usage(Struct):
+    queued_ms: float = 0.0
+    wall_ms: float = 0.0
+    cpu_ms: float = 0.0
+    peak_memory_mb: float = 0.0
+
+
+class RunResult(Struct, kw_only=True):
+    run_id: str
+    skill: str
+    status: RunStatus
+    reason: str | None
+    envelope: Json
+    exit_code: int | None
+    stdout: str
+    stderr: str
+    truncated: bool
+    artifacts: list[Artifact]
+    usage: Usage
+    workspace_dir: str | None
+    launcher: LauncherName | None
+    warnings: list[str]
+
+
+class Cancelled(Struct, frozen=True):
+    cancelled: bool
+
+
+class Enforcement(Struct, frozen=True):
+    limits: Literal["cgroup", "watchdog"]
+    launcher: LauncherName
+
+
+class DaemonStatus(Struct, frozen=True):
+    version: str
+    protocol: int
+    running: int
+    queued: int
+    enforcement: Enforcement

@@ -1,0 +1,71 @@
+"""How a run ended: its status, its reason and its envelope."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from runnerd.contract.messages import Json, RunStatus
+
+ErrorType = Literal["recoverable", "config", "runtime"]
+
+# Each reason's status, and who can mend it: the caller, an operator or author, or nobody in particular.
+REASONS: dict[str, tuple[RunStatus, ErrorType]] = {
+    "skill_error": ("failed", "runtime"),
+    "exception": ("failed", "runtime"),
+    "exit_code": ("failed", "runtime"),
+    "signal": ("failed", "runtime"),
+    "bad_result": ("failed", "config"),
+    "wall": ("killed", "runtime"),
+    "cpu": ("killed", "runtime"),
+    "memory": ("killed", "runtime"),
+    "pids": ("killed", "runtime"),
+    "disk": ("killed", "runtime"),
+    "output": ("killed", "runtime"),
+    "cancelled": ("killed", "runtime"),
+    "interrupted": ("killed", "runtime"),
+    "unknown_skill": ("rejected", "recoverable"),
+    "invalid_input": ("rejected", "recoverable"),
+    "invalid_context": ("rejected", "recoverable"),
+    "invalid_skill": ("rejected", "config"),
+    "missing_dependency": ("rejected", "config"),
+    "forbidden": ("rejected", "config"),
+    "sandbox_unavailable": ("rejected", "config"),
+    "busy": ("rejected", "runtime"),
+}
+
+
+class Outcome(Struct, frozen=True):
+    reason: str | None
+    envelope: Json
+
+    @property
+    def status(self) -> RunStatus:
+        return "ok" if self.reason is None else REASONS[self.reason][0]
+
+
+def failure(reason: str, error: str, *, error_type: ErrorType | None = None, **more: Any) -> Outcome:
+    """One of runnerd's own failures."""
+    error_type = error_type or REASONS[reason][1]
+    return Outcome(
+        reason,
+        {
+            "success": False,
+            "error": printable(error),
+            "error_type": error_type,
+            "non_retriable": error_type == "config",
+            **more,
+        },
+    )
+
+
+def printable(text: str) -> str:
+    """Text that JSON can carry, also where it quotes a file name that isn't UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Rejected(Exception):
+    """The run ends here, before any of the skill's code."""
+
+    def __init__(self, reason: str, error: str, **more: Any) -> None:
+        super().__init__(error)
+        self.outcome = failure(reason, error, **more)

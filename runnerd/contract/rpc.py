@@ -1,0 +1,101 @@
+"""JSON-RPC 2.0, one message a line: its limits, its errors, and reading a call."""
+
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+
+from runnerd.contract.messages import Json, Params
+
+MAX_LINE = 16 * 2**20
+MAX_DEPTH = 200
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+UNKNOWN_METHOD = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+OVERLOADED = -32000
+UNKNOWN_RUN = -32001
+PEER_REFUSED = -32002
+
+RequestId = int | float | str | None
+_P = TypeVar("_P", bound=Params)
+
+_MAX_ID = 256  # an id is repeated in every event
+_MAX_MESSAGE = 1000  # errors quote what the client sent
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+class RpcError(Exception):
+    """The daemon refused a call. A run that goes wrong is a result, never this."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.message} (error {self.code})"
+
+
+class Call(msgspec.Struct, frozen=True):
+    id: RequestId
+    message: Json
+
+    @property
+    def wants_answer(self) -> bool:
+        return "id" in self.message
+
+    def method(self) -> str:
+        if self.message.get("jsonrpc") != "2.0":
+            raise RpcError(INVALID_REQUEST, 'A request needs "jsonrpc": "2.0".')
+        method = self.message.get("method")
+        if not isinstance(method, str):
+            raise RpcError(INVALID_REQUEST, 'A request needs a "method" that is a string.')
+        return method
+
+    def params(self, shape: type[_P]) -> _P:
+        """A member that is null counts as left out."""
+        given = self.message.get("params")
+        if isinstance(given, dict):
+            given = {k: v for k, v in given.items() if v is not None or k not in shape.__struct_fields__}
+        try:
+            return msgspec.convert({} if given in (None, []) else given, shape)
+        except msgspec.ValidationError as error:
+            raise RpcError(INVALID_PARAMS, f"Invalid params: {error}") from None
+
+
+def is_deeper(text: bytes, levels: int) -> bool:
+    """Whether JSON text nests more than `levels` deep. Linear, and parses nothing."""
+    if text.count(b"[") + text.count(b"{") <= levels:
+        return False
+    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
+    return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > levels
+
+
+def read_call(line: bytes) -> Call:
+    if is_deeper(line, MAX_DEPTH):
+        raise RpcError(INVALID_REQUEST, f"The message is nested more than {MAX_DEPTH} levels deep.")
+    try:
+        message = msgspec.json.decode(line.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise RpcError(PARSE_ERROR, f"The line is not UTF-8 (byte {error.start}).") from None
+    except msgspec.DecodeError as error:
+        raise RpcError(PARSE_ERROR, f"The line is not one JSON value: {error}") from None
+    if not isinstance(message, dict):
+        raise RpcError(INVALID_REQUEST, "A request is one JSON object on a line; batches aren't served.")
+    id_ = message.get("id")
+    if isinstance(id_, bool | list | dict) or len(str(id_)) > _MAX_ID:
+        raise RpcError(INVALID_REQUEST, f'"id" is a number or a string of at most {_MAX_ID} characters.')
+    return Call(id_, message)
+
+
+def line(**members: Any) -> bytes:
+    return msgspec.json.encode({"jsonrpc": "2.0", **members}) + b"\n"
+
+
+def error_line(id_: RequestId, error: RpcError) -> bytes:
+    return line(id=id_, error={"code": error.code, "message": error.message[:_MAX_MESSAGE]})

@@ -1,0 +1,35 @@
+"""Where runnerd keeps and finds things when nobody says otherwise."""
+
+import os
+
+SYSTEM_SOCKET = "/run/runnerd/runnerd.sock"
+
+
+def own_socket() -> str:
+    """Where this user's daemon listens."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    return os.path.join(runtime, "runnerd", "runnerd.sock") if runtime else SYSTEM_SOCKET
+
+
+def daemon_socket() -> str:
+    """Where a client looks: $RUNNERD_SOCKET, this user's daemon, then the system's."""
+    if named := os.environ.get("RUNNERD_SOCKET"):
+        return named
+    return next(filter(os.path.exists, (own_socket(), SYSTEM_SOCKET)), own_socket())
+
+
+def state() -> str:
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "runnerd")
+
+
+def unpacked_programs() -> str:
+    """Where `make setup` unpacks Debian packages for a user without root."""
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return os.path.join(data, "runnerd", "usr", "bin")
+
+
+def shipped(folder: str) -> str:
+    """`skills` or `sandbox_profiles`: inside the package in a wheel, beside it in a checkout."""
+    package = os.path.dirname(os.path.realpath(__file__))
+    packaged = os.path.join(package, "shipped", folder)
+    return packaged if os.path.isdir(packaged) else os.path.join(os.path.dirname(package), folder)
