@@ -1,0 +1,147 @@
+"""Runs `execute` of a skill's handler.py, and tells the daemon what came of it.
+
+Each message on the channel is one line: a word, a space and a JSON value.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import gc
+import importlib.util
+import io
+import json
+import os
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, NoReturn
+
+from . import layout, values
+
+
+class _Channel:
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._lock = threading.Lock()
+
+    def send(self, word: str, value: Any) -> None:
+        line = f"{word} {values.to_json(value)}\n".encode(errors="replace")
+        with self._lock:
+            self._sock.sendall(line)
+
+    def progress(self, message: object, fraction: float | None = None) -> _Done:
+        self.send("progress", [str(message), None if fraction is None else float(fraction)])
+        return _Done()
+
+    def abort_signal(self) -> asyncio.Event:
+        """Set by a message, not by SIGTERM: a pool's forked workers would inherit that handler."""
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+        def abort() -> None:
+            loop.remove_reader(self._sock.fileno())
+            event.set()
+
+        loop.add_reader(self._sock.fileno(), abort)
+        return event
+
+
+class _Done:
+    """Lets an author write `progress(…)` or `await progress(…)`."""
+
+    def __await__(self) -> Any:
+        return iter(())
+
+
+class _BadHandler(Exception):
+    """handler.py loads, but has no `execute` that can be called."""
+
+
+def main(job: dict[str, Any], sock: socket.socket) -> NoReturn:
+    channel, pid = _Channel(sock), os.getpid()
+    exit_code = 1
+    try:
+        word, value, exit_code = _run(job, channel)
+        if os.getpid() == pid:  # a child that the handler forked may return here too
+            try:
+                channel.send(word, value)
+            except Exception as error:
+                exit_code = 1
+                channel.send("fault", _fault("bad_result", f"The handler's result is not JSON: {error}"))
+            _tidy_up()
+    finally:
+        os._exit(exit_code)
+
+
+def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    try:
+        with open(layout.STDIN, "rb", buffering=0) as one, open(layout.CONTEXT, "rb", buffering=0) as other:
+            input_data, context = json.loads(one.read()), json.loads(other.read())
+        sys.argv[:] = [job["handler"]]
+        sys.path[:0] = job["import_path"]
+        module = _load(job["handler"])
+        return "result", loop.run_until_complete(_call(module, input_data, context, channel)), 0
+    except SystemExit as request:
+        text = f"The handler called sys.exit({request.code!r}) instead of returning a result."
+        return "fault", _fault("exit_code", text), request.code if isinstance(request.code, int) else 1
+    except _BadHandler as error:
+        return "fault", _fault("exception", str(error), author=True), 1
+    except BaseException as error:
+        return "fault", _explain(error, os.path.dirname(job["handler"])), 1
+
+
+def _load(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location("handler", path)
+    assert spec and spec.loader
+    module = sys.modules["handler"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+async def _call(module: ModuleType, input_data: Any, context: dict[str, Any], channel: _Channel) -> Any:
+    context.update(progress=channel.progress, abort_signal=channel.abort_signal())
+    expected = "handler.py needs `async def execute(input_data, runtime_context)`"
+    if not callable(getattr(module, "execute", None)):
+        raise _BadHandler(f"{expected}, and has no such function.")
+    try:
+        called = module.execute(input_data, context)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise _BadHandler(f"{expected}: {error}.") from None
+    return await called if hasattr(called, "__await__") else called
+
+
+def _explain(error: BaseException, skill_dir: str) -> dict[str, Any]:
+    """Print the traceback from the skill's first frame on, and sum it up in a line."""
+    report = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in report.stack if not frame.filename.startswith(("<frozen", layout.ARCHIVE))]
+    own = [frame for frame in frames if frame.filename.startswith(skill_dir + "/")]
+    report.stack[:] = frames[frames.index(own[0]) :] if own else []
+    with suppress(OSError):
+        os.write(2, "".join(report.format()).encode(errors="replace"))
+
+    text = f"{type(error).__name__}: {report}".removesuffix(": ")
+    if own and not isinstance(error, SyntaxError):
+        text += f" ({os.path.relpath(own[-1].filename, skill_dir)}, line {own[-1].lineno})"
+    if isinstance(error, MemoryError):
+        return _fault("memory", text)
+    return _fault("exception", text, author=isinstance(error, (SyntaxError, ImportError)))
+
+
+def _fault(reason: str, text: str, *, author: bool = False) -> dict[str, Any]:
+    return {"reason": reason, "text": text, "author": author}
+
+
+def _tidy_up() -> None:
+    """What a skill can notice of the interpreter's shutdown, without waiting for its threads."""
+    atexit._run_exitfuncs()
+    writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in [sys.stdout, sys.stderr, *(found for found in gc.get_objects() if type(found) in writers)]:
+        with suppress(Exception):
+            file.flush()

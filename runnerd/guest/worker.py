@@ -1,0 +1,85 @@
+"""The process that becomes the skill. It confines itself first, and only then learns of a job."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import signal
+import socket
+import time
+from typing import Any, NoReturn
+
+from . import layout, packets, privileges
+
+_CANNOT_START = 126  # as in a shell
+
+
+def main(account: list[int] | None, gate: socket.socket, channel: int, stdout: int, stderr: int) -> NoReturn:
+    try:
+        try:
+            os.setsid()  # `kill 0` reaches nobody else
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            _close_all_but(gate.fileno(), channel)
+            counts_init = os.getuid() != 0  # it stays in init's user namespace, and shares its process count
+            privileges.confine_worker(account)
+        except OSError as error:
+            packets.send(gate, {"error": str(error)})
+            raise
+        packets.send(gate, {})
+
+        daemon = socket.socket(fileno=channel)
+        job = _receive_job(daemon)
+        packets.receive(gate)
+        gate.close()
+        if counts_init and "RLIMIT_NPROC" in job["rlimits"]:
+            job["rlimits"]["RLIMIT_NPROC"] += 1
+        _settle(job)
+        if job["argv"]:
+            _execute(job["argv"])
+
+        from . import handler
+
+        handler.main(job, daemon)
+    except OSError as error:
+        os.write(2, f"runnerd: the skill could not be started: {error}\n".encode(errors="replace"))
+    finally:
+        os._exit(_CANNOT_START)
+
+
+def _close_all_but(*kept: int) -> None:
+    start = 3
+    for fd in sorted(kept):
+        os.closerange(start, fd)
+        start = fd + 1
+    os.closerange(start, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def _receive_job(daemon: socket.socket) -> Any:
+    _, (fd,), _, _ = socket.recv_fds(daemon, 1, 1)
+    with open(fd, "rb", buffering=0) as file:
+        return json.loads(file.read())
+
+
+def _settle(job: dict[str, Any]) -> None:
+    for name, value in job["rlimits"].items():
+        which = getattr(resource, name)
+        hard = resource.getrlimit(which)[1]
+        allowed = value if hard == resource.RLIM_INFINITY else min(value, hard)
+        resource.setrlimit(which, (allowed, allowed))
+    stdin = os.open(layout.STDIN, os.O_RDONLY)
+    os.dup2(stdin, 0)
+    os.close(stdin)
+    os.umask(0o022)
+    os.chdir(job["cwd"])
+    os.environ.clear()
+    os.environ.update(job["env"])
+    if "TZ" in job["env"]:
+        time.tzset()
+
+
+def _execute(argv: list[str]) -> NoReturn:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(argv[0], argv)

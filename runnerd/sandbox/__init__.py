@@ -1,0 +1,1 @@
+"""Profiles, mounts, launchers, limits and workspaces."""

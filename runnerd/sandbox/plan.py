@@ -1,0 +1,131 @@
+"""A launch plan: all that a launcher needs to know, decided before anything starts."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from runnerd import beneath
+from runnerd.contract.messages import LauncherName
+from runnerd.contract.outcome import Rejected
+from runnerd.sandbox.mounts import Bind, File, Mask, RunMount, Tmpfs
+from runnerd.sandbox.profiles import MIB, Limits
+from runnerd.sandbox.system import HOME, System
+
+SCRATCH = "/scratch"
+SKILLS = "/skill"
+
+_OPEN_FILES = 4096
+_THREAD_STACK = 8 * MIB
+# Libraries start a thread for each core, and a program may load several. All of them must fit `pids`.
+_PIDS_PER_CORE = 16
+_POOL_SIZES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_MAX_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+    "GOMAXPROCS",
+)
+_NEVER_A_WORKSPACE = ("/.runnerd", "/etc", "/proc", "/sys", SKILLS, HOME)
+
+
+class Job(Struct, frozen=True):
+    """What the worker does: run `argv`, or without one, `handler`. Holds secrets; travels by descriptor."""
+
+    argv: list[str]
+    handler: str
+    import_path: list[str]
+    cwd: str
+    env: dict[str, str]
+    rlimits: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    system: System
+    mounts: tuple[RunMount, ...]
+    job: Job
+    limits: Limits
+    launcher: LauncherName
+
+    @property
+    def in_memory(self) -> list[str]:
+        return [mount.target for mount in self.mounts if isinstance(mount, Tmpfs)]
+
+
+def core_count(limits: Limits, host_cores: int) -> int:
+    """How many cores a run is told that there are."""
+    return max(1, min(host_cores, limits.pids // _PIDS_PER_CORE))
+
+
+def system_variables(system: System, limits: Limits, host_cores: int) -> dict[str, str]:
+    variables = {
+        "PATH": os.pathsep.join(system.path),
+        "HOME": HOME,
+        "USER": "skill",
+        "LANG": "C.UTF-8",
+        "TMPDIR": "/tmp",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONNOUSERSITE": "1",
+        **dict.fromkeys(_POOL_SIZES, str(core_count(limits, host_cores))),
+    }
+    if system.ca_bundle:
+        variables["SSL_CERT_FILE"] = system.ca_bundle
+    return variables
+
+
+def masks(system: System, private_folders: Iterable[str]) -> list[Mask]:
+    """Hide the daemon's own folders where they lie under a system mount, as /usr/share/skills would."""
+    shown = {
+        target
+        for folder in private_folders
+        if os.path.isdir(folder)
+        for target in system.shown_at(os.path.realpath(folder))
+    }
+    return [Mask(one) for one in sorted(shown) if not any(beneath.is_within(one, other) for other in shown - {one})]
+
+
+def private_mounts(limits: Limits, host_cores: int, *, scratch: bool) -> list[RunMount]:
+    """The places where a run may write that go with it, and its core count."""
+    memory = limits.memory_mb * MIB
+    mounts: list[RunMount] = [Tmpfs("/tmp", memory), Tmpfs("/dev/shm", memory)]
+    if scratch:
+        # A little over the limit, so that passing it can be told from reaching it.
+        mounts += [Tmpfs(folder, (limits.disk_mb + 1) * MIB) for folder in (SCRATCH, HOME)]
+    if (cores := core_count(limits, host_cores)) < host_cores:
+        mounts.append(File("/sys/devices/system/cpu/online", f"0-{cores - 1}\n".encode()))
+    return mounts
+
+
+def check_workspace(path: str, system: System, mounts: Iterable[RunMount]) -> None:
+    """No mount point lies below a folder that a skill can write, and a workspace replaces no system folder."""
+    others = [mount for mount in (*system.mounts, *mounts) if not isinstance(mount, Mask)]
+    hidden = any(isinstance(mount, Mask) and beneath.is_within(path, mount.target) for mount in mounts)
+    outer = [
+        *_NEVER_A_WORKSPACE,
+        *(mount.target for mount in others if isinstance(mount, Bind) and not hidden),
+    ]
+    clashes = [folder for folder in outer if beneath.is_within(path, folder)]
+    clashes += [target for target in (*outer, *(m.target for m in others)) if beneath.is_within(target, path)]
+    if clashes:
+        raise Rejected("invalid_context", f"{path} can't be a workspace: the sandbox needs {clashes[0]} itself.")
+
+
+def rlimits(limits: Limits, largest_file: int, *, cgroup: bool) -> dict[str, int]:
+    """Limits on each process. They bound what can happen between two samples of the whole run."""
+    values = {
+        "RLIMIT_CORE": 0,
+        "RLIMIT_NOFILE": _OPEN_FILES,
+        "RLIMIT_CPU": math.ceil(limits.cpu_sec) + 1,
+        "RLIMIT_FSIZE": max(largest_file + limits.disk_mb * MIB, limits.memory_mb * MIB) + MIB,
+    }
+    if not cgroup:
+        values["RLIMIT_NPROC"] = limits.pids
+        # It counts what is reserved, touched or not: thread stacks, arenas. RLIMIT_AS would kill Node at start.
+        values["RLIMIT_DATA"] = 2 * limits.memory_mb * MIB + limits.pids * _THREAD_STACK + 256 * MIB
+    return values

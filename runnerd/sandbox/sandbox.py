@@ -1,0 +1,202 @@
+"""The daemon's end of one run's sandbox, whichever launcher made it. guest/init.py has the other end."""
+
+import os
+import select
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import msgspec
+import trio
+
+from runnerd import beneath
+from runnerd.contract.messages import LauncherName
+from runnerd.contract.outcome import Rejected
+from runnerd.guest import packets
+from runnerd.guest.init import stored_bytes
+from runnerd.sandbox import mounts, watchdog
+from runnerd.sandbox.cgroups import Subtree
+from runnerd.sandbox.plan import LaunchPlan
+from runnerd.sandbox.watchdog import Reading
+
+START_SEC = 30  # far above any real start; it only ends a wait that would be endless
+
+
+class Unavailable(Rejected):
+    """No sandbox can be made. The message has the cause and the cure."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("sandbox_unavailable", cause)
+
+
+@dataclass(frozen=True)
+class Confinement:
+    """What this daemon confines all of its runs with."""
+
+    account: tuple[int, int] | None  # the host uid and gid of skills, under a daemon that is root
+    cgroups: Subtree | None
+
+
+class Report(msgspec.Struct, frozen=True):
+    """Init's last word. The defaults stand for an init that was killed before it could speak."""
+
+    error: str | None = None
+    exit_code: int | None = None
+    cpu_sec: float = 0.0
+    max_rss: int = 0
+    last_pid: int = 0
+    stored: dict[str, int] = {}
+
+
+class Launcher(Protocol):
+    name: LauncherName
+
+    def launch(self, plan: LaunchPlan) -> AbstractAsyncContextManager["Sandbox"]:
+        """A sandbox in which the job has begun. Leaving the block ends every process in it."""
+
+
+class Sandbox:
+    def __init__(self, confinement: Confinement) -> None:
+        self._account = confinement.account
+        self._init: int | None = None  # a pidfd
+        with ExitStack() as ours, ExitStack() as theirs:
+            self.control, control = packets.pair()
+            ours.enter_context(self.control)
+            self._guests_ends = [theirs.enter_context(control).fileno()]
+            self.channel, channel = socket.socketpair()
+            ours.enter_context(self.channel)
+            self._guests_ends.append(theirs.enter_context(channel).fileno())
+            self.stdout, self.stderr = self._pipe(ours, theirs), self._pipe(ours, theirs)
+            self.cgroup = confinement.cgroups.add() if confinement.cgroups else None
+            if self.cgroup:
+                ours.callback(self.cgroup.remove)
+                self._guests_ends.append(theirs.enter_context(beneath.held(self.cgroup.open_procs())))
+            self.control.setblocking(False)
+            self.channel.setblocking(False)
+            self._ours, self._theirs = ours.pop_all(), theirs.pop_all()
+
+    def _pipe(self, ours: ExitStack, theirs: ExitStack) -> int:
+        readable, writable = os.pipe()
+        ours.callback(os.close, readable)
+        theirs.callback(os.close, writable)
+        os.set_blocking(readable, False)
+        os.fchmod(writable, 0o622)  # `echo >/dev/stderr` opens it anew, perhaps under another uid
+        self._guests_ends.append(writable)
+        return readable
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        with self._ours, self._theirs, trio.CancelScope(shield=True):
+            if self._init is not None and not self.is_gone():
+                self.kill()
+                await trio.lowlevel.wait_readable(self._init)
+
+    # Starting
+
+    def hand_over(self, door: socket.socket) -> None:
+        """Send the guest its ends of the sockets and pipes."""
+        with self._theirs:
+            packets.send(door, {"account": self._account}, self._guests_ends)
+
+    async def await_ready(self, maker: int) -> None:
+        """Wait for a confined worker. Raises EOFError if the process behind the pidfd `maker` fails to bring one."""
+        with trio.move_on_after(START_SEC, shield=True), watching(self.control.fileno(), maker) as either:
+            await trio.lowlevel.wait_readable(either)
+        try:
+            answer, fds = packets.receive(self.control)
+        except BlockingIOError:
+            raise EOFError from None
+        if "error" in answer:
+            raise Unavailable(f"The sandbox could not be set up: {answer['error']}. `runnerd doctor` checks why.")
+        self._init = self._ours.enter_context(beneath.held(fds[0]))
+
+    def begin(self, plan: LaunchPlan, steps: Sequence[Any] = (), sources: Sequence[int] = ()) -> None:
+        """Let the job go, once init has carried out the `steps` of the plan that bwrap hasn't."""
+        if self.cgroup:
+            self.cgroup.limit(plan.limits)
+        binds = {
+            mount.target: identity(mount.fd)
+            for mount in plan.mounts
+            if isinstance(mount, mounts.Bind) and mount.fd is not None
+        }
+        with beneath.held(mounts.sealed(msgspec.json.encode(plan.job))) as job:
+            packets.send(self.control, {"steps": steps, "binds": binds, "in_memory": plan.in_memory}, sources)
+            socket.send_fds(self.channel, [b"j"], [job])
+
+    # Watching
+
+    @property
+    def pidfd(self) -> int:
+        """Readable once every process of the sandbox is gone."""
+        assert self._init is not None
+        return self._init
+
+    def is_gone(self) -> bool:
+        return is_readable(self.pidfd)
+
+    async def sample(self, in_memory: list[str]) -> tuple[Reading, dict[str, int]]:
+        """What the run uses now, and how much each of its folders in memory holds."""
+        try:
+            with open(f"/proc/self/fdinfo/{self.pidfd}") as info:
+                pid = int(info.read().partition("Pid:")[2].split()[0])
+            stored = {folder: stored_bytes(f"/proc/{pid}/root{folder}") for folder in in_memory}
+        except (FileNotFoundError, ProcessLookupError):  # it has just ended
+            return Reading(), {}
+        except PermissionError:  # root without CAP_SYS_PTRACE; the folders' sizes still hold
+            stored = {}
+        if self.cgroup:
+            return self.cgroup.read(), stored
+        reading = await trio.to_thread.run_sync(watchdog.sample, pid, abandon_on_cancel=True)
+        return replace(reading, memory=reading.memory + sum(stored.values())), stored
+
+    def report(self) -> Report:
+        try:
+            return msgspec.convert(packets.receive(self.control)[0], Report)
+        except (EOFError, BlockingIOError):
+            return Report()
+
+    # Ending
+
+    def ask_handler_to_stop(self) -> None:
+        with suppress(OSError):
+            self.channel.send(b"abort\n")
+
+    def signal(self, number: signal.Signals) -> None:
+        """Have init send a signal to all the others. It lives on, to report what they used."""
+        with suppress(OSError):
+            packets.send(self.control, {"signal": number})
+
+    def kill(self) -> None:
+        """End init, and so the whole pid namespace. Nothing inside can refuse or delay this."""
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+        if self.cgroup:
+            self.cgroup.kill()
+
+
+def identity(fd: int) -> list[int]:
+    found = os.fstat(fd)
+    return [found.st_dev, found.st_ino]
+
+
+def is_readable(fd: int) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+@contextmanager
+def watching(*fds: int) -> Iterator[select.epoll]:
+    """One descriptor that is readable when any of these is."""
+    with select.epoll() as poll:
+        for fd in fds:
+            poll.register(fd, select.EPOLLIN)
+        yield poll

@@ -1,0 +1,100 @@
+"""The part of a sandbox that is the same for every run of a profile: system folders, /etc and Python."""
+
+import functools
+import glob
+import importlib.util
+import io
+import marshal
+import os
+import shutil
+import sys
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from runnerd import beneath
+from runnerd.guest import layout
+from runnerd.sandbox.mounts import Bind, File, Link, SystemMount
+from runnerd.sandbox.profiles import Profile
+
+HOME = "/home/skill"
+HOSTNAME = "sandbox"
+
+_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_CA_BUNDLES = ("ca-certificates.crt", "ca-bundle.crt", "tls-ca-bundle.pem", "ca-bundle.pem")
+
+# Written here, because the host's own say who and what else is on the machine.
+_ETC = {
+    "passwd": f"skill:x:{layout.UID}:{layout.GID}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+    "group": f"skill:x:{layout.GID}:\nnogroup:x:65534:\n",
+    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost\n",
+    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\nservices: files\nprotocols: files\n",
+}
+
+
+@dataclass(frozen=True)
+class System:
+    mounts: tuple[SystemMount, ...]
+    python: str
+    path: tuple[str, ...]
+    ca_bundle: str | None
+
+    def shown_at(self, host_path: str) -> list[str]:
+        """Where in the sandbox a real path of the host can be seen."""
+        return [
+            mount.target + host_path.removeprefix(mount.source)
+            for mount in self.mounts
+            if isinstance(mount, Bind) and beneath.is_within(host_path, mount.source)
+        ]
+
+    def which(self, program: str) -> str | None:
+        found = shutil.which(program, path=os.pathsep.join(self.path))
+        return found if found and self.shown_at(os.path.realpath(found)) else None
+
+
+def system_of(profile: Profile, seccomp_filter: bytes) -> System:
+    wanted = [found for pattern in profile.mounts for found in sorted(glob.glob(pattern)) if os.path.exists(found)]
+    python = profile.python or shutil.which("python3", path="/usr/bin:/usr/local/bin")
+    if python is None:  # a machine whose only Python is the daemon's, from pyenv or uv
+        wanted.append(sys.base_prefix)
+        python = os.path.join(sys.base_prefix, "bin", "python3")
+
+    mounts: list[SystemMount] = []
+    folders: list[str] = []
+    for path in sorted(set(wanted), key=lambda path: (os.path.islink(path), path)):
+        real = os.path.realpath(path)
+        if any(beneath.is_within(path, folder) for folder in folders):
+            continue
+        is_shown = any(beneath.is_within(real, folder) for folder in folders)
+        mounts.append(Link(path, real) if is_shown else Bind(path, real))
+        folders.append(path)
+    mounts += [File(f"/etc/{name}", text.encode()) for name, text in _ETC.items() if f"/etc/{name}" not in folders]
+    mounts += [File(layout.ARCHIVE, guest_archive()), File(layout.SECCOMP, seccomp_filter)]
+
+    extra = [f"{folder}/bin" for folder in wanted if os.path.isdir(f"{folder}/bin") and folder != "/usr"]
+    own = [] if python == "/usr/bin/python3" else [os.path.dirname(python)]
+    bundle = next((path for path in wanted if os.path.basename(path) in _CA_BUNDLES), None)
+    return System(tuple(mounts), python, tuple(dict.fromkeys((*own, *extra, *_PATH))), bundle)
+
+
+@functools.cache
+def guest_archive() -> bytes:
+    """The guest's code, read once: an upgrade on disk can't change it under a running daemon.
+
+    Bytecode comes along to save each start the compiling. A Python of another version uses the source.
+    """
+    unchecked_pyc = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(Path(layout.__file__).parent.glob("*.py")):
+            name, source = f"{layout.PACKAGE}/{path.name}", path.read_bytes()
+            code = compile(source, f"{layout.ARCHIVE}/{name}", "exec", dont_inherit=True, optimize=0)
+            archive.writestr(zipfile.ZipInfo(name), source)
+            archive.writestr(zipfile.ZipInfo(name + "c"), unchecked_pyc + marshal.dumps(code))
+    return buffer.getvalue()
+
+
+def guest_command(python: str, module: str, door: int, archive: str = layout.ARCHIVE) -> list[str]:
+    """Start `main(door)` of one of the guest's modules."""
+    start = f"import sys; sys.path.insert(0, {archive!r}); import {layout.PACKAGE}.{module} as m; del sys.path[0]"
+    return [python, "-I", "-B", "-u", "-X", "utf8", "-c", f"{start}; m.main({door})"]

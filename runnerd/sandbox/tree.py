@@ -1,0 +1,119 @@
+"""Walking a folder that a skill has written, and may be writing still.
+
+Never follows a link, opens nothing but folders, holds one of them at a time however deep they
+go, and takes back the permissions that a skill removed.
+"""
+
+import os
+import stat
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+import trio
+
+from runnerd import beneath
+
+# Most workspaces have a few files, and a thread would cost more than their walk.
+_STEPS_WITHOUT_A_THREAD = 32
+
+
+@dataclass(slots=True)
+class Folder:
+    parent: "Folder | None"
+    name: str
+    found: os.stat_result
+    key: int = 0  # stands for its path, which in a deep tree would be too long to keep
+    length: int = 0  # of that path
+    pending: list[str] = field(default_factory=list)
+
+    def path(self, name: str = "") -> str:
+        names, folder = [name] if name else [], self
+        while folder.parent:
+            names.append(folder.name)
+            folder = folder.parent
+        return "/".join(reversed(names))
+
+
+# The folder, a descriptor of it that is good until the next step, and a name in it with its status.
+Entry = tuple[Folder, int, str, os.stat_result]
+
+
+def walk(root: int) -> Generator[Entry, None, None]:
+    """Everything below `root`; a folder comes after its content. What vanishes meanwhile is passed over."""
+    fd = open_folder(root, None)
+    try:
+        here = Folder(None, "", os.fstat(fd))
+        yield from _list(here, fd)
+        while here.pending or here.parent:
+            if here.pending:
+                name = here.pending.pop()
+                try:
+                    inner = open_folder(fd, name)
+                except (FileNotFoundError, NotADirectoryError, PermissionError):
+                    continue
+                os.close(fd)
+                fd = inner
+                here = Folder(here, name, os.fstat(fd), hash((here.key, name)), here.length + len(name) + 1)
+                yield from _list(here, fd)
+            else:
+                left = here
+                here, outer = _up(root, left, fd)
+                os.close(fd)
+                fd = outer
+                if here is left.parent:
+                    yield here, fd, left.name, left.found
+    finally:
+        os.close(fd)
+
+
+def open_folder(parent: int, name: str | None) -> int:
+    """Open a folder in `parent`, or `parent` itself, with its owner's permissions restored."""
+    flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+    with beneath.held(os.open(name, flags, dir_fd=parent) if name else os.dup(parent)) as fd:
+        mode = os.fstat(fd).st_mode
+        if mode & stat.S_IRWXU != stat.S_IRWXU and (name is None or mode & 0o500 != 0o500):
+            with suppress(PermissionError):
+                os.chmod(beneath.path_of(fd), mode | stat.S_IRWXU)
+        return os.open(beneath.path_of(fd), beneath.FOLDER)
+
+
+def _list(folder: Folder, fd: int) -> Iterator[Entry]:
+    with suppress(FileNotFoundError, PermissionError), os.scandir(fd) as entries:
+        for entry in entries:
+            try:
+                found = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            if stat.S_ISDIR(found.st_mode):
+                folder.pending.append(entry.name)
+            else:
+                yield folder, fd, entry.name, found
+
+
+def _up(root: int, folder: Folder, fd: int) -> tuple[Folder, int]:
+    """The folder that we came from. If it has moved, the nearest one that is still in its place."""
+    assert folder.parent
+    with suppress(FileNotFoundError, PermissionError):
+        outer = os.open("..", beneath.FOLDER, dir_fd=fd)
+        if os.path.samestat(os.fstat(outer), folder.parent.found):
+            return folder.parent, outer
+        os.close(outer)
+    while folder.parent:
+        folder = folder.parent
+        with suppress(OSError):
+            return folder, beneath.open_path(root, folder.path() or ".", beneath.FOLDER, links=False)
+    return folder, open_folder(root, None)
+
+
+async def finish(steps: Generator[None, None, None]) -> None:
+    """Take a walk's steps without holding up other runs."""
+
+    def rest() -> None:
+        while list(islice(steps, 256)):
+            trio.from_thread.check_cancelled()
+
+    with closing(steps):
+        if len(list(islice(steps, _STEPS_WITHOUT_A_THREAD))) == _STEPS_WITHOUT_A_THREAD:
+            await trio.to_thread.run_sync(rest)

@@ -1,0 +1,43 @@
+# What a run gets when nobody asks for anything else. docs/limits.md describes every key.
+skill_selectable: true
+launcher: warm
+
+limits:
+  wall_sec: 600
+  cpu_sec: 600
+  memory_mb: 512
+  pids: 128
+  disk_mb: 512
+  output_mb: 16
+  queue_sec: 60
+
+max_limits:
+  wall_sec: 1800
+  cpu_sec: 1800
+  memory_mb: 2048
+  pids: 512
+  disk_mb: 2048
+  output_mb: 64
+  queue_sec: 1800
+
+# Read-only, at the same path. What this machine lacks is left out.
+mounts:
+  - /usr
+  - /bin
+  - /sbin
+  - /lib
+  - /lib32
+  - /lib64
+  - /etc/alternatives # awk, and java, are links through here
+  - /etc/ld.so.cache
+  - /etc/mime.types
+  - /etc/os-release
+  - /etc/protocols
+  - /etc/services
+  # CA bundles file by file, never their folders: those often hold private keys too.
+  - /etc/ssl/certs/ca-certificates.crt # Debian, Ubuntu, Arch
+  - /etc/pki/tls/certs/ca-bundle.crt # Red Hat
+  - /etc/pki/tls/cert.pem
+  - /etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem
+  - /etc/ssl/ca-bundle.pem # SUSE
+  - /etc/ssl/openssl.cnf
