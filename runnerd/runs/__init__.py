@@ -1,0 +1,1 @@
+"""The engine: a run's life, from request to result."""

@@ -1,0 +1,90 @@
+"""Request, skill and profiles to what the run is allowed. Pure, so a refusal needn't wait in the queue."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from runnerd.contract import context as contexts
+from runnerd.contract import environment
+from runnerd.contract.messages import AskedLimits, Json, LauncherName, Params, RunRequest
+from runnerd.contract.outcome import Rejected
+from runnerd.sandbox.profiles import Limits, Profile
+from runnerd.sandbox.workspaces import Workspace, Workspaces
+from runnerd.skills.skill import Skill
+
+
+@dataclass(frozen=True)
+class Decision:
+    request: RunRequest
+    skill: Skill
+    input: Json
+    context: Json
+    variables: dict[str, str]
+    workspace: Workspace | None
+    profile: Profile
+    limits: Limits
+    launcher: LauncherName
+    warnings: list[str]
+
+    @property
+    def runs_handler(self) -> bool:
+        return self.skill.kind == "handler" and self.request.script is None
+
+
+class _TenantsWishes(Params, frozen=True):
+    """`context.skill_config.sandbox`"""
+
+    profile: str | None = None
+    limits: AskedLimits | None = None
+    allow_hosts: list[str] | None = None
+
+
+def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], workspaces: Workspaces) -> Decision:
+    context = contexts.skill_context(request.context)
+    input_data, input_warnings = contexts.skill_input(request.input)
+    environment.check_command(request.args, request.env)
+    tenant = _tenants_wishes(context)
+    profile, profile_warnings = _profile(request, tenant, skill, profiles)
+    limits, limit_warnings = profile.grant([skill.limits, tenant.limits or AskedLimits(), request.limits])
+    llm = environment.llm_variables(request.context) if skill.llm and profile.llm != "none" else {}
+    return Decision(
+        request,
+        skill,
+        input_data,
+        context,
+        variables=request.env | llm,
+        workspace=workspaces.locate(request.context),
+        profile=profile,
+        limits=limits,
+        launcher="fresh" if "fresh" in (request.launcher, profile.launcher) else "warm",
+        warnings=[*skill.warnings, *input_warnings, *profile_warnings, *limit_warnings],
+    )
+
+
+def _tenants_wishes(context: Json) -> _TenantsWishes:
+    try:
+        return msgspec.convert(contexts.member_object(context, "skill_config").get("sandbox") or {}, _TenantsWishes)
+    except msgspec.ValidationError as error:
+        raise Rejected("invalid_context", f"The context's skill_config.sandbox is wrong: {error}.") from None
+
+
+def _profile(
+    request: RunRequest, tenant: _TenantsWishes, skill: Skill, profiles: Mapping[str, Profile]
+) -> tuple[Profile, list[str]]:
+    if request.profile:
+        if request.profile not in profiles:
+            raise Rejected("invalid_input", f"There is no profile '{request.profile}', only: {', '.join(profiles)}.")
+        return profiles[request.profile], []
+    name, source = (tenant.profile, "skill_config.sandbox") if tenant.profile else (skill.profile, "The skill")
+    if name is None or name == "default":
+        return profiles["default"], []
+    if name not in profiles:
+        return profiles["default"], [f"{source} names the profile '{name[:80]}', which doesn't exist."]
+    if not profiles[name].skill_selectable:
+        raise Rejected(
+            "forbidden",
+            f"{source} asks for the profile '{name}', which only the host can choose: pass it as `profile` "
+            f"(--profile {name}), or have the operator make it skill_selectable.",
+        )
+    return profiles[name], []

@@ -1,0 +1,100 @@
+"""What a skill says: its two streams, and a handler's channel. Nothing here is trusted; all is bounded."""
+
+import codecs
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from runnerd.contract import envelope
+
+TAIL = 64 * 1024
+_MAX_MESSAGE = 4000
+# Internal keys are stripped only later, so a line may be longer than its envelope.
+_MAX_LINE = 2 * envelope.MAX_BYTES
+
+
+class Stream:
+    """Decodes across chunks, and keeps the last `keep` bytes."""
+
+    def __init__(self, keep: int = TAIL) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._keep = keep
+        self._chunks: deque[bytes] = deque()
+        self._kept = 0
+        self.size = 0
+
+    def feed(self, data: bytes) -> str:
+        """The text that is complete by now. Empty `data` is the end."""
+        self.size += len(data)
+        self._kept += len(data)
+        if self._chunks and len(self._chunks[-1]) < 4096:  # or single bytes would each cost an object
+            self._chunks[-1] += data
+        else:
+            self._chunks.append(data)
+        while self._kept - len(self._chunks[0]) >= self._keep:
+            self._kept -= len(self._chunks.popleft())
+        return self._decoder.decode(data, final=not data)
+
+    def kept(self) -> bytes:
+        return b"".join(self._chunks)[-self._keep :]
+
+    def tail(self) -> str:
+        data = self.kept()[-TAIL:]
+        if self.size > TAIL:  # don't begin inside a character
+            data = data[:3].lstrip(bytes(range(0x80, 0xC0))) + data[3:]
+        return data.decode(errors="replace")
+
+
+class Progress(msgspec.Struct, frozen=True, array_like=True):
+    message: str
+    fraction: float | None
+
+
+class Fault(msgspec.Struct, frozen=True):
+    reason: Literal["exception", "exit_code", "bad_result", "memory"]
+    text: str
+    author: bool = False  # only the skill's author or an operator can mend it
+
+
+class Returned(msgspec.Struct, frozen=True):
+    value: Any
+
+
+class Channel:
+    """Reads the lines that guest/handler.py writes, or that a skill writes in its place."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self.ending: Returned | Fault | None = None
+        self.overflowed = False
+
+    def feed(self, data: bytes) -> Iterator[Progress]:
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            line, self._line = bytes(self._line) + end, bytearray()
+            if self.ending is None and not self.overflowed and (progress := self._read(line)):
+                yield progress
+        if len(self._line) + len(rest) > _MAX_LINE:
+            self.overflowed = True
+        else:
+            self._line += rest
+
+    def _read(self, line: bytes) -> Progress | None:
+        word, _, text = line.partition(b" ")
+        try:
+            if word == b"progress":
+                progress = msgspec.convert(envelope.read_value(text), Progress)
+                fraction = None if progress.fraction is None else min(max(progress.fraction, 0.0), 1.0)
+                return Progress(progress.message[:_MAX_MESSAGE], fraction)
+            if word == b"fault":
+                fault = msgspec.convert(envelope.read_value(text), Fault)
+                self.ending = Fault(fault.reason, fault.text[:_MAX_MESSAGE], fault.author)
+            elif word == b"result":
+                self.ending = Returned(envelope.read_value(text))
+            else:
+                raise ValueError("the skill wrote to runnerd's own socket")
+        except ValueError as error:
+            self.ending = Fault("bad_result", f"The handler's result can't be read: {str(error)[:200]}.")
+        return None

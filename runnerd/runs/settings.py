@@ -1,0 +1,30 @@
+"""What the operator decides about the engine."""
+
+import os
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from runnerd import places
+from runnerd.contract.messages import Params
+
+Positive = Annotated[int, Meta(gt=0)]
+
+
+class Settings(Params, frozen=True, kw_only=True):
+    """Paths are absolute. docs/deployment.md describes each key."""
+
+    skills: tuple[str, ...] = field(default_factory=lambda: (places.shipped("skills"),))
+    workspaces: str | None = None
+    attachments: tuple[str, ...] = ()
+    state: str = field(default_factory=places.state)
+    profiles: str | None = None
+    max_concurrent: Positive = field(default_factory=lambda: 4 * len(os.sched_getaffinity(0)))
+    max_queued: Annotated[int, Meta(ge=0)] = 1024
+    run_as: str = "nobody"
+    cgroups: Literal["auto", "required", "off"] = "auto"
+
+    @property
+    def workspaces_root(self) -> str:
+        root = self.workspaces or os.environ.get("AGENT_WORKSPACE_DIR") or os.path.join(self.state, "workspaces")
+        return os.path.abspath(root)

@@ -1,0 +1,75 @@
+"""What the settings come to on this machine: its profiles, its skills, and how it confines a run."""
+
+import os
+import pwd
+from collections.abc import Sequence
+
+from runnerd.runs.settings import Settings
+from runnerd.sandbox import plan, seccomp
+from runnerd.sandbox.cgroups import NotDelegated, Subtree
+from runnerd.sandbox.mounts import Mask
+from runnerd.sandbox.profiles import ConfigError, Profile, load_profiles
+from runnerd.sandbox.sandbox import Confinement, Unavailable
+from runnerd.sandbox.system import System, system_of
+from runnerd.sandbox.workspaces import Workspaces
+from runnerd.skills.catalogue import Catalogue
+
+
+class Site:
+    def __init__(self, settings: Settings, *, hidden: Sequence[str] = (), lent_workspace: str | None = None) -> None:
+        folders = [("skills", path) for path in settings.skills]
+        for key, path in folders + [("attachments", path) for path in settings.attachments]:
+            if not os.path.isdir(path):
+                raise ConfigError(f"`{key}`: {path} is not a folder")
+        self.settings = settings
+        self.profiles = load_profiles(settings.profiles)
+        self.catalogue = Catalogue(settings.skills)
+        self.workspaces = Workspaces(settings.workspaces_root, lent_workspace)
+        self.cores = os.cpu_count() or 1
+        account = _account(settings.run_as)
+        cgroups, self.why_no_cgroups = _claim_cgroups(settings)
+        self.confinement = Confinement(account, cgroups)
+        self._private = [
+            *settings.skills,
+            *settings.attachments,
+            settings.state,
+            self.workspaces.root,
+            *hidden,
+        ]
+        self._systems: dict[str, tuple[System, list[Mask]]] = {}
+
+    def system(self, profile: Profile) -> tuple[System, list[Mask]]:
+        """A profile's system mounts, and the masks that keep the daemon's own folders out of them."""
+        if profile.name not in self._systems:
+            try:
+                system = system_of(profile, seccomp.compile_filter(cgroup=bool(self.confinement.cgroups)))
+            except seccomp.SeccompUnavailable as error:
+                raise Unavailable(f"No seccomp filter can be built: {error}") from None
+            for folder in (self.settings.state, self.workspaces.root):
+                if system.shown_at(os.path.realpath(folder)):  # what doesn't exist yet can't be masked
+                    os.makedirs(folder, 0o770, exist_ok=True)
+            self._systems[profile.name] = system, plan.masks(system, self._private)
+        return self._systems[profile.name]
+
+
+def _account(name: str) -> tuple[int, int] | None:
+    if os.geteuid() != 0:
+        return None
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except KeyError:
+        raise ConfigError(f"`run_as`: there is no user '{name}'") from None
+    if 0 in (user.pw_uid, user.pw_gid):
+        raise ConfigError(f"`run_as`: '{name}' is root or in root's group; name an unprivileged user")
+    return user.pw_uid, user.pw_gid
+
+
+def _claim_cgroups(settings: Settings) -> tuple[Subtree | None, str]:
+    if settings.cgroups == "off":
+        return None, "`cgroups` is off in the config"
+    try:
+        return Subtree.claim(vouched=settings.cgroups == "required"), ""
+    except NotDelegated as error:
+        if settings.cgroups == "required":
+            raise ConfigError(f"`cgroups` is required, but {error}. Run under systemd with Delegate=yes") from None
+        return None, str(error)

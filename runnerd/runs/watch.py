@@ -1,0 +1,170 @@
+"""A run from launch to its last process: relays what it says, and stops it at a limit."""
+
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+import trio
+
+from runnerd.contract import envelope
+from runnerd.runs import verdict
+from runnerd.runs.output import TAIL, Channel, Stream
+from runnerd.runs.run import Run
+from runnerd.runs.stage import Disk, Staged
+from runnerd.sandbox import survey
+from runnerd.sandbox.profiles import MIB
+from runnerd.sandbox.sandbox import Sandbox, watching
+from runnerd.sandbox.watchdog import Reading
+
+GRACE_SEC = 2  # from a cancel to the kill
+_REPORT_SEC = 0.5  # for init to kill the rest and report, before it is killed itself
+_SAMPLE_SEC = 0.05
+_MAX_SAMPLE_SEC = 1
+_CHUNK = 64 * 1024
+_EVENT_COST = 100  # about the JSON around a progress message, so that empty ones aren't free
+
+
+class Watch:
+    def __init__(self, run: Run, staged: Staged, sandbox: Sandbox) -> None:
+        self.run = run
+        self.staged = staged
+        self.sandbox = sandbox
+        self._limits = self.staged.plan.limits
+        self._is_handler = not self.staged.plan.job.argv
+        self._stdout = Stream(TAIL if self._is_handler else envelope.MAX_BYTES)
+        self._stderr = Stream()
+        self._channel = Channel()
+        self._room = self._limits.output_mb * MIB
+        self._peak = Reading()
+        self._stopped_for: str | None = None
+        self._over_a_limit = trio.Event()
+
+    async def until_gone(self) -> verdict.Evidence:
+        run, began = self.run, trio.current_time()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._enforce, began + self._limits.wall_sec)
+            await run.emit("started")
+            await self._relay()
+            nursery.cancel_scope.cancel()
+
+        report = self.sandbox.report()
+        last = (
+            self.sandbox.cgroup.read()
+            if self.sandbox.cgroup
+            else Reading(report.cpu_sec, max(report.max_rss, sum(report.stored.values())))
+        )
+        reading = self._peak.merged(last)
+        run.exit_code = report.exit_code
+        run.stdout, run.stderr = self._stdout.tail(), self._stderr.tail()
+        run.truncated = max(self._stdout.size, self._stderr.size) > TAIL
+        run.usage.wall_ms = round((trio.current_time() - began) * 1000, 1)
+        run.usage.cpu_ms = round(reading.cpu_sec * 1000, 1)
+        run.usage.peak_memory_mb = round(reading.memory / MIB, 1)
+        return verdict.Evidence(
+            stopped_for=self._stopped_for or ("output" if self._room < 0 else None),
+            report=report,
+            reading=reading,
+            in_cgroup=bool(self.sandbox.cgroup),
+            channel=self._channel if self._is_handler else None,
+            stdout=self._stdout,
+            stderr=run.stderr,
+        )
+
+    # Relaying
+
+    async def _relay(self) -> None:
+        sandbox = self.sandbox
+        sources = [sandbox.stdout, sandbox.stderr, sandbox.channel.fileno()]
+        with watching(sandbox.pidfd, *sources) as poll:
+            gone = False
+            while True:
+                ready = [fd for fd, _ in poll.poll(0)]
+                gone = gone or sandbox.pidfd in ready
+                ready = [fd for fd in sources if fd in ready]
+                for fd in ready:
+                    if not await self._read(fd):
+                        poll.unregister(fd)
+                # End-of-file may never come: a skill can pass its pipe to a run that shares its workspace.
+                if gone and not ready:
+                    return
+                if not gone:
+                    await trio.lowlevel.wait_readable(poll)
+
+    async def _read(self, fd: int) -> bool:
+        """Relay one chunk. False once nothing more is wanted from this descriptor."""
+        try:
+            data = os.read(fd, _CHUNK)
+        except BlockingIOError:
+            return True
+        except ConnectionResetError:
+            data = b""
+        if fd == self.sandbox.channel.fileno():
+            for progress in self._channel.feed(data):
+                if self._spend(len(progress.message.encode()) + _EVENT_COST):
+                    members = {k: v for k, v in msgspec.structs.asdict(progress).items() if v is not None}
+                    await self.run.emit("progress", **members)
+            if self._channel.overflowed:
+                self.run.stop("output")
+            return bool(data) and self._room >= 0 and not (self._channel.overflowed or self._channel.ending)
+
+        allowed = data[: max(self._room, 0)]
+        self._spend(len(data))
+        if fd == self.sandbox.stdout and (text := self._stdout.feed(allowed)):
+            await self.run.emit("stdout", text=text)
+        if fd == self.sandbox.stderr and (text := self._stderr.feed(allowed)):
+            await self.run.emit("stderr", text=text)
+        return bool(data) and self._room >= 0
+
+    def _spend(self, size: int) -> bool:
+        self._room -= size
+        if self._room < 0:
+            self.run.stop("output")
+        return self._room >= 0
+
+    # Enforcing
+
+    async def _enforce(self, deadline: float) -> None:
+        run, sandbox = self.run, self.sandbox
+        with trio.move_on_at(min(deadline, trio.current_time() + _SAMPLE_SEC)):
+            await run.stopping.wait()  # most runs are over before there is anything to sample
+        async with trio.open_nursery() as samplers:
+            samplers.start_soon(self._keep_checking, self._check_processes)
+            if self.staged.disk:
+                samplers.start_soon(self._keep_checking, partial(self._check_disk, self.staged.disk))
+            with trio.move_on_at(deadline):
+                await run.stopping.wait()
+            if sandbox.is_gone():  # it ended by itself, and only a slow reader kept us here
+                samplers.cancel_scope.cancel()
+                return
+            self._stopped_for = run.stop_reason or "wall"
+            if self._stopped_for in ("cancelled", "interrupted"):
+                if self._is_handler:
+                    sandbox.ask_handler_to_stop()
+                else:
+                    sandbox.signal(signal.SIGTERM)
+                with trio.move_on_after(GRACE_SEC):
+                    await self._over_a_limit.wait()
+            sandbox.signal(signal.SIGKILL)
+            await trio.sleep(_REPORT_SEC)
+            sandbox.kill()
+
+    async def _keep_checking(self, check: Callable[[], Awaitable[str | None]]) -> None:
+        """Until it names a limit. The pauses keep checking to about a fifth of the time."""
+        while True:
+            began = trio.current_time()
+            if limit := await check():
+                self.run.stop(limit)
+                self._over_a_limit.set()  # it also cuts a cancel's grace short
+                return
+            await trio.sleep(min(max(4 * (trio.current_time() - began), _SAMPLE_SEC), _MAX_SAMPLE_SEC))
+
+    async def _check_processes(self) -> str | None:
+        reading, stored = await self.sandbox.sample(self.staged.plan.in_memory)
+        self._peak = self._peak.merged(reading)
+        return verdict.limit_passed(self._limits, reading, stored, in_cgroup=bool(self.sandbox.cgroup))
+
+    async def _check_disk(self, disk: Disk) -> str | None:
+        now = await survey.during(disk.workspace, disk.home)
+        return "disk" if verdict.grew_too_much(self._limits, disk.before, now) else None

@@ -1,0 +1,1 @@
+"""Skill folders: finding them and reading what they declare."""

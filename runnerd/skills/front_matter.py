@@ -1,0 +1,83 @@
+"""Splitting a SKILL.md into what it declares and what it says. Lenient, as published skills need."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from runnerd import bounded_yaml
+from runnerd.contract.messages import Json
+
+MAX_BYTES = 64 * 1024
+
+_OPENING = re.compile(r"\s*---[ \t]*\n")
+_CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$\n?", re.MULTILINE)
+_ENTRY = re.compile(r"^(?=[^\s#-][^:\n]*:)", re.MULTILINE)
+
+
+class FrontMatterError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Document:
+    declared: Json
+    body: str
+    warnings: tuple[str, ...] = ()
+
+
+def parse(content: bytes) -> Document:
+    try:
+        text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise FrontMatterError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+    opening = _OPENING.match(text)
+    if not opening:
+        return Document({}, text, ("SKILL.md has no front matter.",))
+    closing = _CLOSING.search(text, opening.end())
+    if not closing:
+        raise FrontMatterError("the front matter has no closing --- line")
+    front, body = text[opening.end() : closing.start()], text[closing.end() :].lstrip("\n")
+    if len(front.encode()) > MAX_BYTES:
+        raise FrontMatterError(f"the front matter is larger than {MAX_BYTES // 1024} KiB")
+    try:
+        try:
+            return Document(_flattened(_mapping(front, opening[0].count("\n") + 1)), body)
+        except bounded_yaml.YamlTooBig:
+            raise
+        except bounded_yaml.YamlError as error:
+            warning = f"The front matter is not valid YAML ({error}), so it was read line by line."
+            return Document(_flattened(_entry_by_entry(front)), body, (warning,))
+    except bounded_yaml.YamlTooBig as error:
+        raise FrontMatterError(f"the front matter is refused: {error}") from None
+
+
+def _mapping(text: str, first_line: int = 1) -> dict[Any, Any]:
+    value = bounded_yaml.load(text, first_line=first_line)
+    if not isinstance(value, dict | None):
+        raise bounded_yaml.YamlError("it is not a list of `key: value` lines")
+    return value or {}
+
+
+def _entry_by_entry(front: str) -> dict[Any, Any]:
+    """Each top-level key on its own, so that a stray colon in `description` costs no other key its meaning."""
+    declared: dict[Any, Any] = {}
+    for entry in _ENTRY.split(front):
+        try:
+            if "*" in entry and "&" in entry:  # or each entry could repeat as much as the whole may
+                raise bounded_yaml.YamlError
+            declared |= _mapping(entry)
+        except bounded_yaml.YamlTooBig:
+            raise
+        except bounded_yaml.YamlError:
+            key, _, text = entry.partition(":")
+            declared[key] = " ".join(text.split())
+    return declared
+
+
+def _flattened(declared: dict[Any, Any]) -> Json:
+    """Keys in lower case, with those under `metadata.runnerd` lifted to the top."""
+    flat = {str(key).strip().lower(): value for key, value in declared.items()}
+    metadata = flat.get("metadata")
+    if isinstance(metadata, dict) and isinstance(metadata.get("runnerd"), dict):
+        flat |= {str(key).lower(): value for key, value in metadata["runnerd"].items()}
+    return flat
