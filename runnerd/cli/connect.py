@@ -1,0 +1,54 @@
+"""Which engine a command talks to: a daemon's, or one in this process."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runnerd import places
+from runnerd.cli.terminal import Stop
+from runnerd.client.blocking import Client
+from runnerd.client.connections import DaemonUnavailable
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--socket", metavar="PATH", help="use the daemon at this socket")
+    parser.add_argument("--skills", metavar="DIR", action="append", help="find skills here, without a daemon")
+    parser.add_argument("--config", metavar="FILE", help="the daemon's kind of config file, without a daemon")
+    parser.add_argument("--profiles", metavar="DIR", help="more profiles, without a daemon")
+
+
+def skill_name(options: argparse.Namespace) -> str:
+    """SKILL as a name. A path becomes the only skills root."""
+    given: str = options.skill
+    if "/" not in given and given not in (".", ".."):
+        return given
+    folder = os.path.realpath(os.path.expanduser(given))
+    if os.path.basename(folder).lower() == "skill.md":
+        folder = os.path.dirname(folder)
+    if not os.path.isdir(folder) or "skill.md" not in map(str.lower, os.listdir(folder)):
+        raise Stop(f"{given} is not a folder with a SKILL.md.")
+    options.skills = [folder]
+    return os.path.basename(folder)
+
+
+@contextmanager
+def client(options: argparse.Namespace, workspace: str | None = None) -> Iterator[Client]:
+    if not (options.skills or options.config or options.profiles or workspace):
+        with Client(options.socket) as remote:
+            if options.socket or os.environ.get("RUNNERD_SOCKET") or _answers(remote):
+                yield remote
+                return
+
+    from runnerd.cli import local
+
+    with local.engine(options, workspace) as dial, Client(dial) as own:
+        yield own
+
+
+def _answers(remote: Client) -> bool:
+    """A socket that a crashed daemon left behind is no daemon."""
+    try:
+        return os.path.exists(places.daemon_socket()) and bool(remote.status())
+    except DaemonUnavailable:
+        return False

@@ -1,0 +1,55 @@
+"""Picks the command, and turns what can go wrong into a message and an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from runnerd.cli.terminal import Exit, Stop, say
+from runnerd.client.connections import DaemonUnavailable
+from runnerd.contract.rpc import RpcError
+from runnerd.contract.version import __version__
+
+# Each is a module here, with `describe(parser)` and `main(options)`.
+COMMANDS = {
+    "run": "run a skill in the sandbox",
+    "serve": "start the daemon",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in COMMANDS:
+        _overview().parse_args(words)  # prints the help, the version or an error, and exits
+    name, *words = words
+    cut = words.index("--") if "--" in words else len(words)
+    command = import_module(f"runnerd.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"runnerd {name}", description=command.__doc__, allow_abbrev=False)
+    command.describe(parser)
+    options = parser.parse_intermixed_args(words[:cut], argparse.Namespace(rest=words[cut + 1 :]))
+    try:
+        return int(command.main(options))
+    except Stop as stop:
+        say(f"runnerd: {stop}")
+        return stop.status
+    except RpcError as error:
+        say(f"runnerd: {error.message}")
+        return Exit.USAGE
+    except DaemonUnavailable as error:
+        say(f"runnerd: {error}")
+        return Exit.UNAVAILABLE
+    except KeyboardInterrupt:
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # `runnerd … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.FAILED
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="runnerd", description="Runs untrusted agent skills in a sandbox.")
+    parser.add_argument("--version", action="version", version=f"runnerd {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

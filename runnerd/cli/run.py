@@ -1,0 +1,96 @@
+"""Run a skill in the sandbox. Events go to stderr and the envelope to stdout. A script's arguments follow --."""
+
+import argparse
+import os
+import signal
+import time
+
+from runnerd.cli import connect, values
+from runnerd.cli.terminal import EventPrinter, Exit, one_line, print_json, say
+from runnerd.client.blocking import RunStream
+from runnerd.client.exchange import RunOptions
+from runnerd.contract.messages import RunResult
+
+_EXIT = {"ok": Exit.OK, "failed": Exit.FAILED, "rejected": Exit.USAGE, "killed": Exit.KILLED}
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("skill", metavar="SKILL", type=values.text, help="a name, or the path of a skill's folder")
+    add("pairs", metavar="key=value", type=values.text, nargs="*", default=[], help="input; JSON if it can be")
+    add("--input", metavar="JSON|@file|-", help="the input as an object; key=value wins over it")
+    add("--context", metavar="JSON|@file", help="the runtime context")
+    add("--script", metavar="PATH", type=values.text, help="run this file of the skill")
+    add(
+        "--env",
+        metavar="NAME[=VALUE]",
+        type=values.text,
+        action="append",
+        default=[],
+        help="a secret variable",
+    )
+    add("--workspace", metavar="DIR", type=values.text, help="work in this folder; default: a new one, kept")
+    add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
+    add("--limit", metavar="KEY=N", action="append", default=[], help="such as wall_sec=10")
+    add("--json", action="store_true", help="print the whole result")
+    connect.describe(parser)
+
+
+def main(options: argparse.Namespace) -> Exit:
+    skill = connect.skill_name(options)
+    workspace = os.path.realpath(options.workspace) if options.workspace else None
+    request = _request(options, workspace)
+    with connect.client(options, workspace) as client, client.stream(skill, **request) as stream:
+        interrupted = _follow(stream)
+    _report(stream.result, whole=options.json)
+    if interrupted:
+        return Exit.INTERRUPTED
+    return Exit.UNAVAILABLE if stream.result.reason == "sandbox_unavailable" else _EXIT[stream.result.status]
+
+
+def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
+    context = values.json_object("--context", options.context)
+    if workspace:
+        context["workspace_dir"] = workspace
+    elif not context.get("workspace_dir") and not context.get("role_id"):
+        context["role_id"] = "cli"
+        context["session_id"] = context.get("session_id") or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+    return {
+        "input": values.json_object("--input", options.input) | values.pairs(options.pairs, "Input"),
+        "context": context,
+        "script": options.script,
+        "args": [os.fsencode(word).decode(errors="replace") for word in options.rest],
+        "env": values.variables(options.env),
+        "profile": options.profile,
+        "limits": values.pairs(options.limit, "A limit"),
+    }
+
+
+def _follow(stream: RunStream) -> bool:
+    """Whether Ctrl-C came. The first one cancels the run and waits for its result; a second doesn't wait."""
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        if interrupted or stream.run_id is None:
+            raise KeyboardInterrupt
+        interrupted = True
+        stream.cancel()
+
+    printer = EventPrinter()
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        for event in stream:
+            printer.show(event)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        printer.finish()
+    return interrupted
+
+
+def _report(result: RunResult, *, whole: bool) -> None:
+    for warning in result.warnings:
+        say(f"warning: {one_line(warning)}")
+    for artifact in result.artifacts:
+        say(f"artifact: {one_line(result.workspace_dir or '')}/{artifact.path.replace(chr(10), '?')}")
+    print_json(result if whole else result.envelope)

@@ -1,0 +1,100 @@
+"""Writing for people. What a skill says stays text: it can't move the cursor or retitle a window."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+
+from runnerd.contract.messages import Event
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BAR = 20
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    KILLED = 3
+    UNAVAILABLE = 4
+    INTERRUPTED = 130
+
+
+class Stop(Exception):
+    """Ends a command with a message."""
+
+    def __init__(self, message: str, status: Exit = Exit.USAGE) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def harmless(text: str) -> str:
+    plain = _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], plain)
+
+
+def one_line(text: str) -> str:
+    return " ".join(harmless(text).split())
+
+
+def say(text: str) -> None:
+    print(harmless(text), file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    """Indented for a terminal, one line for a pipe."""
+    encoded = msgspec.json.encode(value)
+    text = (msgspec.json.format(encoded) if sys.stdout.isatty() else encoded).decode()
+    sys.stdout.buffer.write(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n")
+    sys.stdout.buffer.flush()
+
+
+class EventPrinter:
+    """Events on stderr. On a terminal progress is one line that is redrawn; in a pipe, a line each."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._status = ""
+        self._mid_line = False
+
+    def show(self, event: Event) -> None:
+        if event.text:
+            text = harmless(event.text)
+            self._mid_line = not text.endswith("\n") if text else self._mid_line
+            self._write(text)
+        elif event.type == "progress":
+            self._progress(one_line(event.message or ""), event.fraction)
+        elif event.type == "queued":
+            self._progress("waiting for a free slot", None)
+        elif event.type == "started":
+            self.finish()
+
+    def finish(self) -> None:
+        self._status = ""
+        self._write(self._line_break())
+
+    def _progress(self, message: str, fraction: float | None) -> None:
+        if self._live:
+            bar = "" if fraction is None else f"[{'#' * round(fraction * _BAR):{_BAR}}] {fraction:4.0%} "
+            self._status = bar + message
+            self._write(self._line_break())
+        else:
+            share = "" if fraction is None else f" ({fraction:.0%})"
+            self._write(f"{self._line_break()}progress: {message}{share}\n")
+
+    def _line_break(self) -> str:
+        was_mid_line, self._mid_line = self._mid_line, False
+        return "\n" if was_mid_line else ""
+
+    def _write(self, text: str) -> None:
+        if self._live:
+            # The status is drawn unwrapped, and the cursor put back before it, for the next text to erase.
+            status = f"\x1b[?7l{self._status}\x1b[?7h\r" if self._status and not self._mid_line else ""
+            text = f"\x1b[K{text}{status}"
+        with suppress(BrokenPipeError):
+            print(text, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,119 @@
+"""The client for asyncio and trio. One can be shared between tasks."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypeVar, Unpack
+
+import anyio
+
+from runnerd.client.connections import Address, Connections
+from runnerd.client.exchange import CHUNK, Exchange, RunOptions
+from runnerd.contract.messages import Cancelled, DaemonStatus, Event, RunResult
+
+_T = TypeVar("_T")
+
+
+class AsyncRunStream:
+    """A run's events, then its `result`. Leaving the `async with` block early cancels the run."""
+
+    def __init__(self, connections: Connections, exchange: Exchange) -> None:
+        self._connections = connections
+        self._exchange = exchange
+
+    async def __aenter__(self) -> Self:
+        self._sock = self._connections.take()
+        self._sock.setblocking(False)
+        try:
+            await self._send(self._exchange.request)
+        except BaseException:
+            self._sock.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._exchange.answered and self._exchange.reusable:
+            self._connections.give_back(self._sock)
+        else:
+            self._sock.close()
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self._exchange.events:
+            if self._exchange.answered:
+                raise StopAsyncIteration
+            await anyio.wait_readable(self._sock)
+            with suppress(BlockingIOError):
+                data = b""
+                with suppress(ConnectionError):
+                    data = self._sock.recv(CHUNK)
+                self._exchange.feed(data)
+        return self._exchange.events.popleft()
+
+    @property
+    def run_id(self) -> str | None:
+        """Known from the first event on."""
+        return self._exchange.run_id
+
+    @property
+    def result(self) -> RunResult:
+        return self._exchange.result(RunResult)
+
+    async def cancel(self) -> None:
+        """Cancel the run. Its last events and its result still come."""
+        await self._send(self._exchange.cancellation())
+
+    async def _send(self, line: bytes) -> None:
+        rest = memoryview(line)
+        with suppress(ConnectionError):  # reading will find out why
+            while rest:
+                try:
+                    rest = rest[self._sock.send(rest) :]
+                except BlockingIOError:
+                    await anyio.wait_writable(self._sock)
+
+
+class AsyncClient:
+    def __init__(self, socket_path: Address = None) -> None:
+        """By default $RUNNERD_SOCKET, this user's daemon, or the system's. Connects at the first call."""
+        self._connections = Connections(socket_path)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        self._connections.close()
+
+    async def run(
+        self, skill: str, *, on_event: Callable[[Event], object] | None = None, **options: Unpack[RunOptions]
+    ) -> RunResult:
+        """Cancelling the task cancels the run. `on_event` may be a coroutine function."""
+        return await self._call(RunResult, "run", {"skill": skill, **options}, on_event)
+
+    def stream(self, skill: str, **options: Unpack[RunOptions]) -> AsyncRunStream:
+        return AsyncRunStream(self._connections, Exchange("run", {"skill": skill, **options}))
+
+    async def cancel(self, run_id: str, *, context: Mapping[str, Any] | None = None) -> bool:
+        """False if the run was over already."""
+        return (await self._call(Cancelled, "cancel", {"run_id": run_id, "context": context})).cancelled
+
+    async def status(self) -> DaemonStatus:
+        return await self._call(DaemonStatus, "status", {})
+
+    async def _call(
+        self,
+        shape: type[_T],
+        method: str,
+        params: Mapping[str, Any],
+        on_event: Callable[[Event], object] | None = None,
+    ) -> _T:
+        exchange = Exchange(method, params)
+        async with AsyncRunStream(self._connections, exchange) as events:
+            async for event in events:
+                if on_event and isinstance(called := on_event(event), Awaitable):
+                    await called
+        return exchange.result(shape)

@@ -1,0 +1,58 @@
+"""Sockets to the daemon. Each call has one to itself, so closing it cancels that call and no other."""
+
+import os
+import select
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from runnerd import places
+
+_MAX_IDLE = 8
+
+Address = str | os.PathLike[str] | Callable[[], socket.socket] | None
+
+
+class DaemonUnavailable(ConnectionError):
+    """No daemon answers, or it went away during a call."""
+
+
+class Connections:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._idle: deque[socket.socket] = deque()
+
+    def take(self) -> socket.socket:
+        while True:
+            try:
+                sock = self._idle.pop()
+            except IndexError:
+                return self._connect()
+            poll = select.poll()
+            poll.register(sock, select.POLLIN)
+            if not poll.poll(0):
+                return sock
+            sock.close()  # the daemon closed it, perhaps to restart
+
+    def give_back(self, sock: socket.socket) -> None:
+        if len(self._idle) < _MAX_IDLE:
+            self._idle.append(sock)
+        else:
+            sock.close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def _connect(self) -> socket.socket:
+        if callable(self._address):
+            return self._address()
+        path = os.fspath(self._address or places.daemon_socket())
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.connect(path)
+        except OSError as error:
+            sock.close()
+            cure = "Join its socket's group" if isinstance(error, PermissionError) else "Start `runnerd serve`"
+            raise DaemonUnavailable(f"No daemon answers at {path}: {error.strerror or error}. {cure}.") from None
+        return sock

@@ -1,0 +1,102 @@
+"""`runnerd serve`: accepts clients until a signal says to stop."""
+
+import errno
+import os
+import resource
+import signal
+import socket
+from contextlib import suppress
+
+import structlog
+import trio
+
+from runnerd.contract import rpc
+from runnerd.runs.engine import Engine, open_engine
+from runnerd.runs.site import Site
+from runnerd.runs.watch import GRACE_SEC
+from runnerd.server import listener
+from runnerd.server.config import Config
+from runnerd.server.connection import Connection
+from runnerd.server.lines import Budget
+from runnerd.server.methods import Methods
+
+log = structlog.get_logger()
+
+# After these, accepting works again once something has been freed.
+_SURVIVABLE = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ECONNABORTED}
+_STOP_SEC = GRACE_SEC + 3
+
+
+class Daemon:
+    def __init__(self, config: Config, engine: Engine, gid: int | None) -> None:
+        self._config = config
+        self._engine = engine
+        self._gid = gid
+        self._methods = Methods(engine)
+        self._budget = Budget()
+        self._connections: set[Connection] = set()
+
+    async def accept(self, sock: socket.socket, clients: trio.Nursery) -> None:
+        sock.setblocking(False)
+        while True:
+            await trio.lowlevel.wait_readable(sock)
+            try:
+                self._admit(sock.accept()[0], clients)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                if error.errno not in _SURVIVABLE:
+                    raise
+                log.error("accept_failed", error=error.strerror)
+                await trio.sleep(0.1)
+
+    def _admit(self, sock: socket.socket, clients: trio.Nursery) -> None:
+        if refusal := listener.refusal(sock, self._gid):
+            error = rpc.RpcError(rpc.PEER_REFUSED, refusal)
+        elif len(self._connections) >= self._config.max_connections:
+            error = rpc.RpcError(rpc.OVERLOADED, f"The daemon has its {len(self._connections)} connections.")
+        else:
+            connection = Connection(sock, self._methods, self._budget)
+            self._connections.add(connection)
+            clients.start_soon(self._serve, connection)
+            return
+        log.warning("client_refused", error=error.message)
+        with sock, suppress(OSError):
+            sock.send(rpc.error_line(None, error), socket.MSG_DONTWAIT)
+
+    async def _serve(self, connection: Connection) -> None:
+        try:
+            await connection.serve()
+        except Exception:  # no client takes the daemon down
+            log.exception("connection_broke")
+        finally:
+            self._connections.remove(connection)
+
+    async def stop(self) -> None:
+        """Every run gets its result; a client that doesn't read it in time is dropped."""
+        self._engine.interrupt()
+        for connection in self._connections:
+            connection.finish()
+        deadline = trio.current_time() + _STOP_SEC
+        while self._connections and trio.current_time() < deadline:
+            await trio.sleep(0.02)
+        for connection in self._connections:
+            connection.abandon()
+
+
+async def serve(config: Config) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
+    gid = listener.group_id(config.socket_group)
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        site = Site(config, hidden=[os.path.dirname(config.socket)])
+        async with open_engine(site) as engine, trio.open_nursery() as clients:
+            daemon = Daemon(config, engine, gid)
+            with listener.listening(config.socket, gid) as sock:
+                status = engine.status().enforcement
+                log.info("ready", socket=config.socket, limits=status.limits, launcher=status.launcher)
+                async with trio.open_nursery() as serving:
+                    serving.start_soon(daemon.accept, sock, clients)
+                    log.info("stopping", signal=signal.Signals(await anext(signals)).name)
+                    serving.cancel_scope.cancel()
+            await daemon.stop()
