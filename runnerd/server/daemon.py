@@ -14,7 +14,7 @@ from runnerd.contract import rpc
 from runnerd.runs.engine import Engine, open_engine
 from runnerd.runs.site import Site
 from runnerd.runs.watch import GRACE_SEC
-from runnerd.server import listener
+from runnerd.server import listener, systemd
 from runnerd.server.config import Config
 from runnerd.server.connection import Connection
 from runnerd.server.lines import Budget
@@ -88,15 +88,20 @@ async def serve(config: Config) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
     gid = listener.group_id(config.socket_group)
+    activated = systemd.activated_socket()
+    path = os.fsdecode(activated.getsockname()) if activated else config.socket
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        site = Site(config, hidden=[os.path.dirname(config.socket)])
+        site = Site(config, hidden=[os.path.dirname(path)])
         async with open_engine(site) as engine, trio.open_nursery() as clients:
             daemon = Daemon(config, engine, gid)
-            with listener.listening(config.socket, gid) as sock:
+            with activated or listener.listening(path, gid) as sock:
                 status = engine.status().enforcement
-                log.info("ready", socket=config.socket, limits=status.limits, launcher=status.launcher)
+                log.info("ready", socket=path, limits=status.limits, launcher=status.launcher)
+                systemd.notify("READY=1")
                 async with trio.open_nursery() as serving:
                     serving.start_soon(daemon.accept, sock, clients)
+                    serving.start_soon(systemd.keep_alive)
                     log.info("stopping", signal=signal.Signals(await anext(signals)).name)
                     serving.cancel_scope.cancel()
+            systemd.notify("STOPPING=1")
             await daemon.stop()

@@ -1,0 +1,2 @@
+# For skills that call an API. Only the host can choose it.
+extends: default
