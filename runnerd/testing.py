@@ -23,8 +23,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runnerd import beneath
 from runnerd.client.blocking import Client
 from runnerd.client.connections import DaemonUnavailable
+from runnerd.sandbox import tree
 
 __all__ = ["Daemon", "daemon"]
 
@@ -57,9 +59,7 @@ def daemon(
 
     `prefix` is a command that executes the daemon, such as `systemd-run --scope -p Delegate=yes`.
     """
-    # Not pytest's tmp_path, which is often too long for a socket.
-    with tempfile.TemporaryDirectory(prefix="runnerd-", ignore_cleanup_errors=True) as temporary:
-        folder = Path(temporary)
+    with _temporary_folder() as folder:
         if skills is not None:
             roots = [skills] if isinstance(skills, str | os.PathLike) else skills
             config["skills"] = [os.path.abspath(root) for root in roots]
@@ -84,6 +84,19 @@ def daemon(
                     process.wait(_PATIENCE_SEC)
                 finally:
                     process.kill()
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """Not pytest's, whose path is often too long for a socket; and `shutil` can't remove all that a skill can make."""
+    path = tempfile.mkdtemp(prefix="runnerd-")
+    try:
+        yield Path(path)
+    finally:
+        with beneath.held(os.open(path, beneath.FOLDER)) as fd:
+            for _ in tree.removal(fd):
+                pass
+        os.rmdir(path)
 
 
 def _wait_until_ready(running: Daemon) -> None:

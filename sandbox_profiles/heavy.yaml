@@ -2,7 +2,7 @@
 extends: default
 
 limits: {wall_sec: 900, cpu_sec: 1800, memory_mb: 2048, pids: 512, disk_mb: 2048, output_mb: 64}
-max_limits: {cpu_sec: 7200, memory_mb: 8192, pids: 2048, disk_mb: 8192, output_mb: 256}
+max_limits: {wall_sec: 1800, cpu_sec: 7200, memory_mb: 8192, pids: 2048, disk_mb: 8192, output_mb: 256}
 
 mounts:
   - /etc/chromium

@@ -40,7 +40,7 @@ class Folder:
 Entry = tuple[Folder, int, str, os.stat_result]
 
 
-def walk(root: int) -> Generator[Entry, None, None]:
+def walk(root: int, *, writable: bool = False) -> Generator[Entry, None, None]:
     """Everything below `root`; a folder comes after its content. What vanishes meanwhile is passed over."""
     fd = open_folder(root, None)
     try:
@@ -50,7 +50,7 @@ def walk(root: int) -> Generator[Entry, None, None]:
             if here.pending:
                 name = here.pending.pop()
                 try:
-                    inner = open_folder(fd, name)
+                    inner = open_folder(fd, name, writable=writable)
                 except (FileNotFoundError, NotADirectoryError, PermissionError):
                     continue
                 os.close(fd)
@@ -68,12 +68,20 @@ def walk(root: int) -> Generator[Entry, None, None]:
         os.close(fd)
 
 
-def open_folder(parent: int, name: str | None) -> int:
+def removal(root: int) -> Generator[None, None, None]:
+    """The steps that empty a folder. What a running skill adds meanwhile may stay."""
+    for _, fd, name, found in walk(root, writable=True):
+        with suppress(OSError):
+            (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(name, dir_fd=fd)
+        yield
+
+
+def open_folder(parent: int, name: str | None, *, writable: bool = False) -> int:
     """Open a folder in `parent`, or `parent` itself, with its owner's permissions restored."""
     flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
     with beneath.held(os.open(name, flags, dir_fd=parent) if name else os.dup(parent)) as fd:
         mode = os.fstat(fd).st_mode
-        if mode & stat.S_IRWXU != stat.S_IRWXU and (name is None or mode & 0o500 != 0o500):
+        if mode & stat.S_IRWXU != stat.S_IRWXU and (name is None or writable or mode & 0o500 != 0o500):
             with suppress(PermissionError):
                 os.chmod(beneath.path_of(fd), mode | stat.S_IRWXU)
         return os.open(beneath.path_of(fd), beneath.FOLDER)
