@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from runnerd.client.asynchronous import AsyncClient, AsyncRunStream
     from runnerd.client.blocking import Client, RunStream
     from runnerd.client.connections import DaemonUnavailable
-    from runnerd.contract.messages import Artifact, DaemonStatus, Event, RunResult, Usage
+    from runnerd.contract.messages import Artifact, DaemonStatus, Event, Explanation, RunResult, Usage
     from runnerd.contract.rpc import RpcError
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "DaemonStatus",
     "DaemonUnavailable",
     "Event",
+    "Explanation",
     "RpcError",
     "RunResult",
     "RunStream",

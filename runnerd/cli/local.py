@@ -17,10 +17,10 @@ from runnerd.server.config import load_config
 from runnerd.server.embedded import embedded
 
 
-def site(options: argparse.Namespace, workspace: str | None = None) -> Site:
+def site(options: argparse.Namespace, workspace: str | None = None, **flags: str) -> Site:
     logs.configure(logging.ERROR)
     try:
-        config = load_config(options.config, {"skills": options.skills, "profiles": options.profiles})
+        config = load_config(options.config, {"skills": options.skills, "profiles": options.profiles, **flags})
         return Site(config, hidden=[os.path.dirname(places.own_socket())], lent_workspace=workspace)
     except ConfigError as error:
         raise Stop(f"{error}.") from None

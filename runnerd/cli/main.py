@@ -15,6 +15,7 @@ from runnerd.contract.version import __version__
 COMMANDS = {
     "run": "run a skill in the sandbox",
     "serve": "start the daemon",
+    "doctor": "check that sandboxes work on this machine",
 }
 
 

@@ -6,10 +6,10 @@ import signal
 import time
 
 from runnerd.cli import connect, values
-from runnerd.cli.terminal import EventPrinter, Exit, one_line, print_json, say
+from runnerd.cli.terminal import EventPrinter, Exit, harmless, one_line, print_json, say
 from runnerd.client.blocking import RunStream
 from runnerd.client.exchange import RunOptions
-from runnerd.contract.messages import RunResult
+from runnerd.contract.messages import Explanation, RunResult
 
 _EXIT = {"ok": Exit.OK, "failed": Exit.FAILED, "rejected": Exit.USAGE, "killed": Exit.KILLED}
 
@@ -32,6 +32,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--workspace", metavar="DIR", type=values.text, help="work in this folder; default: a new one, kept")
     add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
     add("--limit", metavar="KEY=N", action="append", default=[], help="such as wall_sec=10")
+    add("--explain", action="store_true", help="print what the run would get, and run nothing")
     add("--json", action="store_true", help="print the whole result")
     connect.describe(parser)
 
@@ -40,8 +41,11 @@ def main(options: argparse.Namespace) -> Exit:
     skill = connect.skill_name(options)
     workspace = os.path.realpath(options.workspace) if options.workspace else None
     request = _request(options, workspace)
-    with connect.client(options, workspace) as client, client.stream(skill, **request) as stream:
-        interrupted = _follow(stream)
+    with connect.client(options, workspace) as client:
+        if options.explain:
+            return _explain(client.explain(skill, **request), whole=options.json)
+        with client.stream(skill, **request) as stream:
+            interrupted = _follow(stream)
     _report(stream.result, whole=options.json)
     if interrupted:
         return Exit.INTERRUPTED
@@ -94,3 +98,21 @@ def _report(result: RunResult, *, whole: bool) -> None:
     for artifact in result.artifacts:
         say(f"artifact: {one_line(result.workspace_dir or '')}/{artifact.path.replace(chr(10), '?')}")
     print_json(result if whole else result.envelope)
+
+
+def _explain(found: Explanation, *, whole: bool) -> Exit:
+    if whole or found.rejected:
+        print_json(found if whole else found.envelope)
+        return Exit.USAGE if found.rejected else Exit.OK
+    sections = {
+        "profile": [f"{found.profile}, with the {found.launcher} launcher"],
+        "command": [" ".join(found.command)],
+        "limits": [f"{key:9} {value:g}" for key, value in found.limits.items()],
+        "mounts": found.mounts,
+        "variables": found.variables,
+        "warnings": found.warnings,
+    }
+    for title, lines in sections.items():
+        for number, line in enumerate(lines):
+            print(f"{'' if number else title:10} {harmless(line)}")
+    return Exit.OK

@@ -8,7 +8,7 @@ import anyio
 
 from runnerd.client.connections import Address, Connections
 from runnerd.client.exchange import CHUNK, Exchange, RunOptions
-from runnerd.contract.messages import Cancelled, DaemonStatus, Event, RunResult
+from runnerd.contract.messages import Cancelled, DaemonStatus, Event, Explanation, RunResult
 
 _T = TypeVar("_T")
 
@@ -96,6 +96,10 @@ class AsyncClient:
 
     def stream(self, skill: str, **options: Unpack[RunOptions]) -> AsyncRunStream:
         return AsyncRunStream(self._connections, Exchange("run", {"skill": skill, **options}))
+
+    async def explain(self, skill: str, **options: Unpack[RunOptions]) -> Explanation:
+        """The mounts, limits and variable names that this run would get."""
+        return await self._call(Explanation, "explain", {"skill": skill, **options})
 
     async def cancel(self, run_id: str, *, context: Mapping[str, Any] | None = None) -> bool:
         """False if the run was over already."""

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from runnerd.client.connections import Address, Connections
 from runnerd.client.exchange import CHUNK, Exchange, RunOptions
-from runnerd.contract.messages import Cancelled, DaemonStatus, Event, RunResult
+from runnerd.contract.messages import Cancelled, DaemonStatus, Event, Explanation, RunResult
 
 _T = TypeVar("_T")
 
@@ -86,6 +86,10 @@ class Client:
 
     def stream(self, skill: str, **options: Unpack[RunOptions]) -> RunStream:
         return RunStream(self._connections, Exchange("run", {"skill": skill, **options}))
+
+    def explain(self, skill: str, **options: Unpack[RunOptions]) -> Explanation:
+        """The mounts, limits and variable names that this run would get."""
+        return self._call(Explanation, "explain", {"skill": skill, **options})
 
     def cancel(self, run_id: str, *, context: Mapping[str, Any] | None = None) -> bool:
         """False if the run was over already."""

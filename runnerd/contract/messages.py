@@ -88,6 +88,20 @@ class RunResult(Struct, kw_only=True):
     warnings: list[str]
 
 
+class Explanation(Struct, frozen=True, omit_defaults=True):
+    """What a run would get; or the reason for which it would be `rejected`, with that envelope."""
+
+    rejected: str | None = None
+    envelope: Json | None = None
+    profile: str | None = None
+    launcher: LauncherName | None = None
+    command: list[str] = []
+    limits: dict[str, float] = {}
+    mounts: list[str] = []
+    variables: list[str] = []
+    warnings: list[str] = []
+
+
 class Cancelled(Struct, frozen=True):
     cancelled: bool
 

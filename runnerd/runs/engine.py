@@ -128,6 +128,8 @@ class Engine:
 async def open_engine(site: Site, *, one_off: bool = False) -> AsyncIterator[Engine]:
     """An engine for a `one_off` run skips the probe: the run itself will tell."""
     engine = Engine(site, Launchers(site.confinement))
+    if not one_off:
+        await engine.launchers.probe(lambda: site.system(site.profiles["default"])[0])
     yield engine
 
 

@@ -28,16 +28,17 @@ OPTIONAL = {
 
 _NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 
+APPARMOR = "install apparmor-profiles, and enable its bwrap-userns-restrict profile."
+CONTAINER = (
+    "run as a user other than root, with --security-opt seccomp=unconfined, apparmor=unconfined "
+    "and systempaths=unconfined."
+)
 _CURES = {
-    "RTM_NEWADDR|setting up uid map": (
-        "On Ubuntu 24.04 and later this is AppArmor: install apparmor-profiles and enable its "
-        "bwrap-userns-restrict profile."
-    ),
-    "Can't mount proc": "In a container, /proc must not be masked: use --security-opt systempaths=unconfined.",
-    "new namespace|Creating new namespace|pivot_root|Failed to make / slave": (
-        "Namespaces are denied here. Set the sysctls user.max_user_namespaces above 0 and, where it exists, "
-        "kernel.unprivileged_userns_clone to 1; in a container, run as a user other than root with "
-        "--security-opt seccomp=unconfined and apparmor=unconfined."
+    "RTM_NEWADDR|setting up uid map": f"On Ubuntu 24.04 and later this is AppArmor: {APPARMOR}",
+    "Can't mount proc": f"In a container, {CONTAINER}",
+    "new namespace|pivot_root|Failed to make / slave": (
+        "Namespaces are denied here. Set the sysctls user.max_user_namespaces and, where it exists, "
+        f"kernel.unprivileged_userns_clone above 0. In a container, {CONTAINER}"
     ),
     "execvp": "The profile's `python` must exist, and lie under one of its `mounts`.",
 }

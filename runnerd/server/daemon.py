@@ -95,6 +95,10 @@ async def serve(config: Config) -> None:
         async with open_engine(site) as engine, trio.open_nursery() as clients:
             daemon = Daemon(config, engine, gid)
             with activated or listener.listening(path, gid) as sock:
+                if problem := engine.launchers.problem:
+                    log.error("sandbox_unavailable", error=problem)
+                if site.why_no_cgroups:
+                    log.warning("limits_are_sampled", because=site.why_no_cgroups)
                 status = engine.status().enforcement
                 log.info("ready", socket=path, limits=status.limits, launcher=status.launcher)
                 systemd.notify("READY=1")

@@ -8,12 +8,14 @@ from runnerd.contract.messages import (
     Cancelled,
     CancelRequest,
     DaemonStatus,
+    Explanation,
     Json,
     Params,
     RunRequest,
     RunResult,
 )
 from runnerd.runs.engine import Engine
+from runnerd.runs.explain import explain
 from runnerd.runs.run import Run
 from runnerd.server.connection import Connection
 
@@ -23,6 +25,7 @@ class Methods:
         self._engine = engine
         self._table: dict[str, Callable[[Connection, rpc.Call], Awaitable[Any]]] = {
             "run": self._run,
+            "explain": self._explain,
             "cancel": self._cancel,
             "status": self._status,
         }
@@ -45,6 +48,9 @@ class Methods:
             return await self._engine.run(run)
         finally:
             connection.runs.remove(run)
+
+    async def _explain(self, connection: Connection, call: rpc.Call) -> Explanation:
+        return await explain(self._engine, call.params(RunRequest))
 
     async def _cancel(self, connection: Connection, call: rpc.Call) -> Cancelled:
         request = call.params(CancelRequest)

@@ -1,0 +1,69 @@
+"""Start a real sandbox, and say what works here and how to mend what doesn't."""
+
+import argparse
+import os
+import stat
+
+import trio
+
+from runnerd import places
+from runnerd.cli import local
+from runnerd.cli.terminal import Exit, one_line
+from runnerd.client.blocking import Client
+from runnerd.client.connections import DaemonUnavailable
+from runnerd.contract.rpc import RpcError
+from runnerd.runs.engine import open_engine
+from runnerd.runs.site import Site
+from runnerd.sandbox import machine
+from runnerd.sandbox.machine import Finding
+
+_DELEGATE = "To have the kernel enforce them, run the daemon under systemd with Delegate=yes."
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--socket", metavar="PATH", help="check the daemon at this socket")
+    parser.add_argument("--config", metavar="FILE", help="start the sandbox with this config's profiles and account")
+    parser.set_defaults(skills=None, profiles=None)
+
+
+def main(options: argparse.Namespace) -> Exit:
+    site = local.site(options, cgroups="auto")
+    socket = options.socket or places.daemon_socket()
+    findings = [*machine.findings(), *trio.run(_sandbox, site), _limits(site), _socket(socket)]
+    for finding in findings:
+        print(f"{finding.level:4}  {finding.subject:15}  {one_line(finding.text)}")
+    return Exit.UNAVAILABLE if any(finding.level == "FAIL" for finding in findings) else Exit.OK
+
+
+async def _sandbox(site: Site) -> list[Finding]:
+    async with open_engine(site) as engine:
+        if problem := engine.launchers.problem:
+            return [Finding("FAIL", "sandbox", problem)]
+        uid = site.confinement.account[0] if site.confinement.account else os.getuid()
+        return [Finding("ok", "sandbox", f"one ran as host uid {uid}, with seccomp and no capabilities")]
+
+
+def _limits(site: Site) -> Finding:
+    if site.confinement.cgroups:
+        return Finding("ok", "cgroups", "delegated, so the kernel enforces memory and pids")
+    text = f"For this command {site.why_no_cgroups}, so rlimits and a watchdog enforce the limits. {_DELEGATE}"
+    return Finding("note", "cgroups", text)
+
+
+def _socket(path: str) -> Finding:
+    try:
+        mode, folder = (stat.S_IMODE(os.stat(one).st_mode) for one in (path, os.path.dirname(os.path.abspath(path))))
+        with Client(path) as client:
+            status = client.status()
+    except FileNotFoundError:
+        return Finding("note", "socket", f"No daemon at {path}. `runnerd serve` starts one; `runnerd run` needs none.")
+    except (DaemonUnavailable, RpcError) as error:
+        return Finding("FAIL", "socket", str(error))
+    except OSError as error:
+        return Finding("FAIL", "socket", f"{path}: {error.strerror}. Join the daemon's socket_group.")
+    if mode & stat.S_IWOTH:
+        return Finding("FAIL", "socket", f"Anyone can connect to {path} (mode {mode:04o}). Run: chmod o= {path}")
+    if folder & stat.S_IWOTH and not folder & stat.S_ISVTX:
+        return Finding("FAIL", "socket", f"Anyone can replace {path}. Run chmod o-w on its folder.")
+    how = f"{status.enforcement.limits} limits and the {status.enforcement.launcher} launcher"
+    return Finding("ok", "socket", f"{path}, mode {mode:04o}: runnerd {status.version} with {how}")

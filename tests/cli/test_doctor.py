@@ -1,0 +1,78 @@
+import json
+import os
+
+import pytest
+
+from runnerd.sandbox import machine
+from tests.lab import cli, ending, open_lab, write
+
+
+def lines(done):
+    return {line[6:21].strip(): (line[:4].strip(), line[23:]) for line in done.stdout.decode().splitlines()}
+
+
+def test_doctor_starts_a_sandbox_and_asks_the_daemon(lab):
+    done = cli("doctor", "--socket", lab.daemon.socket)
+    found = lines(done)
+    assert done.returncode == 0
+    assert {"bwrap", "user namespaces", "AppArmor", "container", "seccomp", "cgroups"} <= set(found)
+    assert found["sandbox"][0] == found["socket"][0] == "ok"
+    assert lab.client.status().enforcement.limits in found["socket"][1]
+
+
+def test_doctor_notices_a_socket_that_is_open_to_all():
+    with open_lab() as lab:
+        lab.daemon.socket.chmod(0o666)
+        assert "chmod o=" in lines(cli("doctor", "--socket", lab.daemon.socket))["socket"][1]
+
+
+@pytest.mark.parametrize(
+    ("script", "cure"),
+    [
+        ("echo --args --as-pid-1 --cap-drop --die-with-parent", "0.5 or later"),
+        (
+            "echo --args --as-pid-1 --cap-drop --die-with-parent --perms; echo 'bwrap: loopback: Failed RTM_NEWADDR' >&2",
+            "AppArmor",
+        ),
+        (
+            "echo --args --as-pid-1 --cap-drop --die-with-parent --perms; echo 'bwrap: Creating new namespace failed' >&2",
+            "sysctl",
+        ),
+    ],
+)
+def test_a_bwrap_that_cannot_work_gives_doctor_log_and_runs_the_same_cure(tmp_path, script, cure):
+    (write(tmp_path, {"bwrap": f"#!/bin/sh\n{script}\nexit 1"}) / "bwrap").chmod(0o755)
+    environ = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = cli("doctor", env=environ)
+    assert (done.returncode, lines(done)["sandbox"][0]) == (4, "FAIL")
+    with open_lab(environ=environ) as lab:
+        result = lab.python("pass")
+        assert ending(result) == ("rejected", "sandbox_unavailable")
+        assert cure in result.envelope["error"]
+        assert result.envelope["error"] == lines(done)["sandbox"][1] == lab.daemon.log()[0]["error"]
+
+
+def test_each_finding_about_the_machine_has_its_cure(tmp_path):
+    files = {
+        "proc/sys/kernel/osrelease": "5.4.0-1\n",
+        "proc/sys/user/max_user_namespaces": "0\n",
+        "proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n",
+        ".dockerenv": "",
+    }
+    found = {finding.subject: finding.text for finding in machine.findings(write(tmp_path, files))}
+    assert "5.14" in found["kernel"]
+    assert "sysctl -w user.max_user_namespaces" in found["user namespaces"]
+    assert "bwrap-userns-restrict" in found["AppArmor"]
+    assert "seccomp=unconfined" in found["container"]
+
+
+def test_explain_shows_what_the_run_then_gets_and_no_value(lab):
+    context, workspace = lab.workspace()
+    name = lab.handler("open('ran', 'w'); return sorted(os.environ)")
+    words = ["run", name, "--socket", lab.daemon.socket, "--context", json.dumps(context), "--env", "TOKEN=hush"]
+    shown = cli(*words, "--explain", "--limit", "pids=20").stdout.decode()
+    assert f"writable  {workspace}\n" in shown and "pids      20\n" in shown and "TOKEN" in shown
+    assert "hush" not in shown
+    variables = json.loads(cli(*words, "--explain", "--json").stdout)["variables"]
+    assert not os.listdir(workspace)
+    assert variables == json.loads(cli(*words).stdout)["data"]
