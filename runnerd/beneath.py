@@ -24,6 +24,12 @@ def held(fd: int) -> Iterator[int]:
         os.close(fd)
 
 
+def raise_if_exhausted(error: Exception) -> None:
+    """Running out of descriptors or memory says nothing about a file, and must not be remembered as if it did."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        raise error
+
+
 def path_of(fd: int) -> str:
     """A path that means this very descriptor, for the calls that take no descriptor."""
     return f"/proc/self/fd/{fd}"
@@ -67,6 +73,7 @@ def read_file(root: int, path: str, most: int) -> bytes:
 def has_file(root: int, path: str) -> bool:
     try:
         os.close(open_file(root, path, os.O_PATH))
-    except OSError:
+    except OSError as error:
+        raise_if_exhausted(error)
         return False
     return True

@@ -96,7 +96,7 @@ def open_lab(profiles=None, prefix=(), **config):
             "skills": [ROOT / "skills", folder / "skills"],
             "attachments": [folder / "attachments"],
             "profiles": folder / "profiles",
-            "cgroups": "required" if DELEGATE else "off",
+            "cgroups": "required" if DELEGATE else "never",
             "environ": os.environ | {"DAEMONS_OWN": "daemon-secret"},
         } | config
         with testing.daemon(prefix=[*DELEGATE, *prefix], **config) as daemon:

@@ -29,7 +29,7 @@ def test_python_examples_run(lab, tmp_path, name):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_and_named_tests_exist(page):
-    text = PAGES[page].read_text()
+    text = re.sub("```.*?```", "", PAGES[page].read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = PAGES[page].parent / path if path else PAGES[page]
         assert target.exists()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runnerd import places
-from runnerd.cli.terminal import Stop
+from runnerd.cli.terminal import Stop, say
 from runnerd.client.blocking import Client
 from runnerd.client.connections import DaemonUnavailable
 
@@ -29,7 +29,7 @@ def skill_name(options: argparse.Namespace) -> str:
     if not os.path.isdir(folder) or "skill.md" not in map(str.lower, os.listdir(folder)):
         raise Stop(f"{given} is not a folder with a SKILL.md.")
     options.skills = [folder]
-    return os.path.basename(folder)
+    return "."  # the skill that is a root itself
 
 
 @contextmanager
@@ -39,6 +39,9 @@ def client(options: argparse.Namespace, workspace: str | None = None) -> Iterato
             if options.socket or os.environ.get("RUNNERD_SOCKET") or _answers(remote):
                 yield remote
                 return
+
+    if options.socket:
+        say("warning: --socket is ignored: a path, --skills, --profiles, --config or --workspace means no daemon.")
 
     from runnerd.cli import local
 

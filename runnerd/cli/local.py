@@ -5,12 +5,12 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from runnerd import beneath, places
 from runnerd.cli.terminal import Stop
 from runnerd.runs.site import Site
-from runnerd.sandbox import survey
+from runnerd.sandbox import ownership
 from runnerd.sandbox.profiles import ConfigError
 from runnerd.server import logs
 from runnerd.server.config import load_config
@@ -28,26 +28,19 @@ def site(options: argparse.Namespace, workspace: str | None = None, **flags: str
 
 @contextmanager
 def engine(options: argparse.Namespace, workspace: str | None) -> Iterator[Callable[[], socket.socket]]:
-    here = site(options, workspace)
-    with _lent(workspace, here.confinement.account), embedded(here) as dial:
-        yield dial
-
-
-@contextmanager
-def _lent(workspace: str | None, account: tuple[int, int] | None) -> Iterator[None]:
-    """A run under root takes its workspace over. A folder that is the user's own is given back."""
-    if workspace is None:
-        yield
-        return
-    try:
-        os.makedirs(workspace, exist_ok=True)
-        fd = os.open(workspace, beneath.FOLDER)
-    except OSError as error:
-        raise Stop(f"--workspace {workspace}: {error.strerror}.") from None
-    with beneath.held(fd):
-        owner = os.fstat(fd).st_uid
+    if workspace:
         try:
-            yield
-        finally:
-            if account and os.fstat(fd).st_uid != owner:
-                survey.give_back(fd, account[0], owner)
+            os.makedirs(workspace, exist_ok=True)
+        except OSError as error:
+            raise Stop(f"--workspace {workspace}: {error.strerror}.") from None
+    here = site(options, workspace)
+    with ExitStack() as stack:
+        if workspace and (account := here.account_to_let_in):
+            stack.callback(_give_back, account, stack.enter_context(beneath.held(os.open(workspace, beneath.FOLDER))))
+        yield stack.enter_context(embedded(here))
+
+
+def _give_back(account: ownership.Account, workspace: int) -> None:
+    """A run takes root's folder over, unless it was rejected first."""
+    if os.fstat(workspace).st_uid == account[0]:
+        ownership.give_back_to_root(account, workspace)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -29,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"runnerd {name}", description=command.__doc__, allow_abbrev=False)
     command.describe(parser)
     options = parser.parse_intermixed_args(words[:cut], argparse.Namespace(rest=words[cut + 1 :]))
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that these too let a command clean up
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
         return int(command.main(options))
     except Stop as stop:

@@ -29,6 +29,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a secret variable",
     )
+    add("--stdin", metavar="FILE|-", help="a script's standard input, as text")
     add("--workspace", metavar="DIR", type=values.text, help="work in this folder; default: a new one, kept")
     add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
     add("--limit", metavar="KEY=N", action="append", default=[], help="such as wall_sec=10")
@@ -64,6 +65,7 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
         "context": context,
         "script": options.script,
         "args": [os.fsencode(word).decode(errors="replace") for word in options.rest],
+        "stdin": values.content("--stdin", options.stdin) if options.stdin else None,
         "env": values.variables(options.env),
         "profile": options.profile,
         "limits": values.pairs(options.limit, "A limit"),

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from typing import Any
 
 import msgspec
@@ -21,24 +20,30 @@ def text(word: str) -> str:
     return word
 
 
+def content(flag: str, path: str) -> str:
+    """A file's text, or for `-`, that of stdin."""
+    try:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(rpc.MAX_LINE + 1)
+        if len(data) > rpc.MAX_LINE:
+            raise Stop(f"{flag} can have {rpc.MAX_LINE >> 20} MiB.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise Stop(f"{flag} {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise Stop(f"{flag} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+
+
 def json_object(flag: str, given: str | None) -> Json:
     """JSON itself, `@file`, or `-` for stdin."""
     if given is None:
         return {}
+    data = os.fsencode(content(flag, given.removeprefix("@")) if given[:1] == "@" or given == "-" else given)
+    if rpc.is_deeper(data, rpc.MAX_DEPTH):
+        raise Stop(f"{flag} can have {rpc.MAX_DEPTH} levels of nesting.")
     try:
-        if given.startswith("@"):
-            with open(given[1:], "rb") as file:
-                data = file.read(rpc.MAX_LINE + 1)
-        else:
-            data = sys.stdin.buffer.read(rpc.MAX_LINE + 1) if given == "-" else os.fsencode(given)
-        if len(data) > rpc.MAX_LINE or rpc.is_deeper(data, rpc.MAX_DEPTH):
-            raise Stop(f"{flag} can have 16 MiB and {rpc.MAX_DEPTH} levels of nesting.")
-        return msgspec.json.decode(data.decode("utf-8-sig"), type=Json)
-    except OSError as error:
-        raise Stop(f"{flag} {given}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise Stop(f"{flag} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    except msgspec.DecodeError as error:
+        return msgspec.json.decode(data, type=Json)
+    except ValueError as error:
         raise Stop(f"{flag} must be a JSON object: {error}.") from None
 
 

@@ -2,18 +2,24 @@
 
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence, Set
+from datetime import date, time
+from enum import Enum
+from numbers import Number
+from types import NoneType
 from typing import Any, TypedDict, TypeVar
+from uuid import UUID
 
 import msgspec
 
 from runnerd.client.connections import DaemonUnavailable
 from runnerd.contract import rpc
-from runnerd.contract.context import HOST_ONLY, without_internal
+from runnerd.contract.context import HOST_ONLY
 from runnerd.contract.messages import Event, Json, LauncherName
 
 CHUNK = 256 * 1024
+
+_DATA = (str, Number, NoneType, Mapping, list, tuple, Set, date, time, UUID, Enum, os.PathLike)
 
 _T = TypeVar("_T")
 
@@ -85,12 +91,17 @@ class Exchange:
 
 def sendable_context(context: Mapping[str, Any]) -> Json:
     """A host's own dict, without its live objects and its internal keys but `_llm_conn`."""
-    sendable = {}
-    for key, value in context.items():
-        if isinstance(key, str) and key not in HOST_ONLY and (key == "_llm_conn" or not key.startswith("_")):
-            with suppress(TypeError):  # a live object under a name of the host's own
-                sendable[key] = _plain(without_internal(value))
-    return sendable
+    sendable: Json = _data_in({key: value for key, value in context.items() if key not in HOST_ONLY})
+    return sendable | ({"_llm_conn": _data_in(context["_llm_conn"])} if "_llm_conn" in context else {})
+
+
+def _data_in(value: Any) -> Any:
+    """An object that isn't plain data may be a connection or hold a secret. It is left out, and nothing beside it."""
+    if isinstance(value, Mapping):
+        return {k: _data_in(v) for k, v in value.items() if not str(k).startswith("_") and isinstance(v, _DATA)}
+    if isinstance(value, list | tuple | Set):
+        return [_data_in(item) for item in value]
+    return value if isinstance(value, _DATA) else None
 
 
 def _plain(value: Any) -> Any:

@@ -79,7 +79,7 @@ _MAX_COMPONENT = 255
 def skill_context(given: Json) -> Json:
     """Every rule but those that need the disk: `workspace_dir` is left out and `local_path` is unchecked."""
     context = {
-        key: value for key, value in without_internal(given).items() if key not in HOST_ONLY and key != "workspace_dir"
+        key: value for key, value in _without_internal(given).items() if key not in HOST_ONLY and key != "workspace_dir"
     }
     for key, kind in ALWAYS.items():
         if context.get(key) is None:
@@ -115,13 +115,11 @@ def skill_input(given: Json) -> tuple[Json, list[str]]:
     return {key: value for key, value in given.items() if key not in IDENTITY}, [warning]
 
 
-def without_internal(value: Any) -> Any:
+def _without_internal(value: Any) -> Any:
     """A copy without the keys that start with `_`, at every depth."""
     if isinstance(value, dict):
-        return {k: without_internal(v) for k, v in value.items() if not str(k).startswith("_")}
-    if isinstance(value, list | tuple):
-        return [without_internal(item) for item in value]
-    return value
+        return {key: _without_internal(member) for key, member in value.items() if not key.startswith("_")}
+    return [_without_internal(item) for item in value] if isinstance(value, list) else value
 
 
 def folder_id(context: Json, key: str) -> str:

@@ -1,5 +1,6 @@
 """JSON-RPC 2.0, one message a line: its limits, its errors, and reading a call."""
 
+import json
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -43,12 +44,15 @@ class RpcError(Exception):
 class Call(msgspec.Struct, frozen=True):
     id: RequestId
     message: Json
+    readable: bool = True
 
     @property
     def wants_answer(self) -> bool:
         return "id" in self.message
 
     def method(self) -> str:
+        if not self.readable:
+            raise RpcError(PARSE_ERROR, "The JSON has half of a surrogate pair, NaN, or a number out of range.")
         if self.message.get("jsonrpc") != "2.0":
             raise RpcError(INVALID_REQUEST, 'A request needs "jsonrpc": "2.0".')
         method = self.message.get("method")
@@ -79,18 +83,28 @@ def is_deeper(text: bytes, levels: int) -> bool:
 def read_call(line: bytes) -> Call:
     if is_deeper(line, MAX_DEPTH):
         raise RpcError(INVALID_REQUEST, f"The message is nested more than {MAX_DEPTH} levels deep.")
+    readable = True
     try:
         message = msgspec.json.decode(line.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise RpcError(PARSE_ERROR, f"The line is not UTF-8 (byte {error.start}).") from None
     except msgspec.DecodeError as error:
-        raise RpcError(PARSE_ERROR, f"The line is not one JSON value: {error}") from None
+        message = _almost_json(line, error)
+        readable = False
     if not isinstance(message, dict):
         raise RpcError(INVALID_REQUEST, "A request is one JSON object on a line; batches aren't served.")
     id_ = message.get("id")
     if isinstance(id_, bool | list | dict) or len(str(id_)) > _MAX_ID:
         raise RpcError(INVALID_REQUEST, f'"id" is a number or a string of at most {_MAX_ID} characters.')
-    return Call(id_, message)
+    return Call(id_, message, readable)
+
+
+def _almost_json(line: bytes, error: msgspec.DecodeError) -> Json:
+    """The id alone of what a lenient encoder wrote, so that the error can say which request it is for."""
+    try:
+        return {"id": msgspec.json.decode(json.dumps(json.loads(line)["id"]))}
+    except (ValueError, KeyError, TypeError):
+        raise RpcError(PARSE_ERROR, f"The line is not one JSON value: {error}") from None
 
 
 def line(**members: Any) -> bytes:

@@ -22,6 +22,8 @@ from typing import Any, NoReturn
 
 from . import layout, values
 
+_FILE = io.IOBase.__bases__[0]  # the same files, without the slow check of an abstract class
+
 
 class _Channel:
     def __init__(self, sock: socket.socket) -> None:
@@ -140,8 +142,17 @@ def _fault(reason: str, text: str, *, author: bool = False) -> dict[str, Any]:
 
 def _tidy_up() -> None:
     """What a skill can notice of the interpreter's shutdown, without waiting for its threads."""
+    loop = asyncio.get_event_loop()
+    if tasks := asyncio.all_tasks(loop):
+        for task in tasks:
+            task.cancel()
+        loop.run_until_complete(asyncio.wait(tasks, timeout=1))
     atexit._run_exitfuncs()
-    writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    for file in [sys.stdout, sys.stderr, *(found for found in gc.get_objects() if type(found) in writers)]:
+    streams = (sys.stdout, sys.stderr)
+    files = [found for found in gc.get_objects() if issubclass(type(found), _FILE) and found not in streams]
+    for file in (*streams, *reversed(files)):  # a wrapper, such as gzip's, before what it wraps
         with suppress(Exception):
-            file.flush()
+            if file in streams:
+                file.flush()
+            elif file.writable() and file.fileno() > 2:
+                file.close()

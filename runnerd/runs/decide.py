@@ -48,6 +48,8 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
     profile, profile_warnings = _profile(request, tenant, skill, profiles)
     limits, limit_warnings = profile.grant([skill.limits, tenant.limits or AskedLimits(), request.limits])
     llm = environment.llm_variables(request.context) if skill.llm and profile.llm != "none" else {}
+    if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
+        input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
     return Decision(
         request,
         skill,

@@ -22,7 +22,7 @@ class Settings(Params, frozen=True, kw_only=True):
     max_concurrent: Positive = field(default_factory=lambda: 4 * len(os.sched_getaffinity(0)))
     max_queued: Annotated[int, Meta(ge=0)] = 1024
     run_as: str = "nobody"
-    cgroups: Literal["auto", "required", "off"] = "auto"
+    cgroups: Literal["auto", "required", "never"] = "auto"
 
     @property
     def workspaces_root(self) -> str:

@@ -8,6 +8,7 @@ from runnerd.runs.settings import Settings
 from runnerd.sandbox import plan, seccomp
 from runnerd.sandbox.cgroups import NotDelegated, Subtree
 from runnerd.sandbox.mounts import Mask
+from runnerd.sandbox.ownership import Account
 from runnerd.sandbox.profiles import ConfigError, Profile, load_profiles
 from runnerd.sandbox.sandbox import Confinement, Unavailable
 from runnerd.sandbox.system import System, system_of
@@ -18,7 +19,9 @@ from runnerd.skills.catalogue import Catalogue
 class Site:
     def __init__(self, settings: Settings, *, hidden: Sequence[str] = (), lent_workspace: str | None = None) -> None:
         folders = [("skills", path) for path in settings.skills]
-        for key, path in folders + [("attachments", path) for path in settings.attachments]:
+        folders += [("attachments", path) for path in settings.attachments]
+        folders += [("workspaces", settings.workspaces_root)] if os.path.lexists(settings.workspaces_root) else []
+        for key, path in folders:
             if not os.path.isdir(path):
                 raise ConfigError(f"`{key}`: {path} is not a folder")
         self.settings = settings
@@ -26,7 +29,10 @@ class Site:
         self.catalogue = Catalogue(settings.skills)
         self.workspaces = Workspaces(settings.workspaces_root, lent_workspace)
         self.cores = os.cpu_count() or 1
-        account = _account(settings.run_as)
+        account = self.account_to_let_in = _account(settings.run_as)
+        if account and lent_workspace and (owner := os.stat(lent_workspace)).st_uid != 0:
+            # Under sudo, in a user's own folder: be that user, and change nothing about their files.
+            account, self.account_to_let_in = (owner.st_uid, owner.st_gid or account[1]), None
         cgroups, self.why_no_cgroups = _claim_cgroups(settings)
         self.confinement = Confinement(account, cgroups)
         self._private = [
@@ -52,7 +58,7 @@ class Site:
         return self._systems[profile.name]
 
 
-def _account(name: str) -> tuple[int, int] | None:
+def _account(name: str) -> Account | None:
     if os.geteuid() != 0:
         return None
     try:
@@ -65,8 +71,8 @@ def _account(name: str) -> tuple[int, int] | None:
 
 
 def _claim_cgroups(settings: Settings) -> tuple[Subtree | None, str]:
-    if settings.cgroups == "off":
-        return None, "`cgroups` is off in the config"
+    if settings.cgroups == "never":
+        return None, "`cgroups` is `never` in the config"
     try:
         return Subtree.claim(vouched=settings.cgroups == "required"), ""
     except NotDelegated as error:

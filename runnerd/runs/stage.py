@@ -1,7 +1,7 @@
 """From a decision to a launch plan: opens the skill, the workspace and the attachments."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -12,7 +12,7 @@ from runnerd.contract.outcome import Rejected
 from runnerd.guest import layout
 from runnerd.runs.decide import Decision
 from runnerd.runs.site import Site
-from runnerd.sandbox import attachments, plan, survey
+from runnerd.sandbox import attachments, ownership, plan, survey
 from runnerd.sandbox.mounts import Bind, File
 from runnerd.sandbox.system import HOME, System
 from runnerd.skills import interpreters
@@ -51,9 +51,11 @@ async def stage(decision: Decision, site: Site, descriptors: ExitStack) -> Stage
         folder = descriptors.enter_context(beneath.held(workspace.open()))
         homes = site.workspaces.home(workspace, decision.skill.place.path)
         home = descriptors.enter_context(beneath.held(homes.open()))
+        if account:
+            ownership.let_in(account, home, ".", os.fstat(home))
         mounts += [Bind(workspace.path, workspace.path, True, folder), Bind(HOME, homes.path, True, home)]
         context["workspace_dir"] = variables["SKILL_WORKSPACE"] = workspace.path
-        disk = Disk(folder, home, await survey.before(folder, home, account))
+        disk = Disk(folder, home, await survey.before(folder, home, site.account_to_let_in))
         if disk.before.overfull:
             raise Rejected("invalid_context", f"The workspace has over {survey.MAX_ENTRIES} files. Remove some.")
 
@@ -84,18 +86,25 @@ async def stage(decision: Decision, site: Site, descriptors: ExitStack) -> Stage
     )
 
 
-def _open_skill(decision: Decision, account: tuple[int, int] | None, descriptors: ExitStack) -> Bind:
+def _open_skill(decision: Decision, account: ownership.Account | None, descriptors: ExitStack) -> Bind:
     place = decision.skill.place
     try:
         fd = descriptors.enter_context(beneath.held(place.open()))
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise Rejected("invalid_skill", f"The skill's folder can't be opened: {error.strerror}.") from None
-    if not attachments.can_read(account, os.fstat(fd)):
+    main = decision.request.script or (HANDLER if decision.runs_handler else decision.skill.entry)
+    if account and not all(_can_read(account, fd, name) for name in (".", main or ".")):
         raise Rejected(
             "invalid_skill",
             f"Skills run as an unprivileged user, who can't read this one. Run: chmod -R a+rX {place.path}",
         )
     return Bind(f"{plan.SKILLS}/{place.folder_name}", place.path, fd=fd)
+
+
+def _can_read(account: ownership.Account, folder: int, name: str) -> bool:
+    with suppress(OSError), beneath.held(beneath.open_path(folder, name, os.O_PATH)) as fd:
+        return ownership.can_read(account, os.fstat(fd))
+    return True  # a file that is missing gets its own message
 
 
 def _command(decision: Decision, skill: Bind, system: System) -> list[str]:
@@ -112,6 +121,7 @@ def _command(decision: Decision, skill: Bind, system: System) -> list[str]:
         with beneath.held(beneath.open_file(skill.fd, name)) as file:
             head, mode = os.read(file, interpreters.HEAD), os.fstat(file).st_mode
     except OSError as error:
+        beneath.raise_if_exhausted(error)
         reason, what = ("invalid_input", "script") if script else ("invalid_skill", "entry")
         raise Rejected(reason, f"The {what} '{name[:200]}' can't be run: {error.strerror}.") from None
 

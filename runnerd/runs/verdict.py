@@ -30,8 +30,8 @@ _STDERR_IN_ERROR = 2000
 
 # What programs say when an rlimit refuses them. Only a cgroup keeps count of that.
 _FORK_REFUSED = re.compile(r"Resource temporarily unavailable|can't start new thread|[Cc]annot fork|EAGAIN")
-_WRITE_REFUSED = re.compile(r"File too large|File size limit exceeded|EFBIG")
-_ALLOCATION_REFUSED = re.compile(r"MemoryError|[Cc]annot allocate memory|std::bad_alloc|allocation failed")
+_WRITE_REFUSED = re.compile(r"OSError: \[Errno 27\]|SIGXFSZ|File size limit exceeded|EFBIG: ")
+_ALLOCATION_REFUSED = re.compile(r"^MemoryError$|instance of 'std::bad_alloc'|allocation failed$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Evidence:
     stderr: str
 
 
-def stopped(reason: str, limits: Limits | None = None) -> Outcome:
+def stopped(reason: str, limits: Limits | None = None, detail: str = "") -> Outcome:
     if reason in _STOPPED:
         return failure(reason, _STOPPED[reason])
     key, sentence = _LIMITS[reason]
     value = getattr(limits, key)
-    return failure(reason, f"{sentence.format(value)} (the limit {key}).", limit={key: value})
+    return failure(reason, f"{sentence.format(value)} (the limit {key}).{detail}", limit={key: value})
 
 
 def limit_passed(limits: Limits, reading: Reading, stored: dict[str, int], *, in_cgroup: bool) -> str | None:
@@ -86,7 +86,7 @@ def verdict(evidence: Evidence, limits: Limits, *, disk_passed: bool) -> Outcome
     else:
         outcome = _of_program(evidence.stdout, report.exit_code, evidence.stderr)
     if outcome.reason not in (None, "skill_error") and (reason := _refusal_behind(outcome, evidence, limits)):
-        return stopped(reason, limits)
+        return stopped(reason, limits, f" It failed with: {outcome.envelope['error']}")
     return outcome
 
 
@@ -120,12 +120,12 @@ def _of_exit(exit_code: int, words: str) -> Outcome:
 
 def _refusal_behind(outcome: Outcome, evidence: Evidence, limits: Limits) -> str | None:
     """The limit that made a run crash by refusing it something. One that copes with a refusal isn't blamed."""
-    words = outcome.envelope["error"] + _end(evidence.stderr)
+    words = outcome.envelope["error"]
     if evidence.reading.fork_refused or (evidence.report.last_pid > limits.pids and _FORK_REFUSED.search(words)):
         return "pids"
     if _WRITE_REFUSED.search(words):
         return "disk"
-    return "memory" if _ALLOCATION_REFUSED.search(words) else None
+    return "memory" if outcome.reason == "memory" or _ALLOCATION_REFUSED.search(words) else None
 
 
 def _end(text: str) -> str:

@@ -1,32 +1,24 @@
 """Making a context's attachments open at their own paths, and nothing that lies beside them."""
 
 import os
-import stat
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from runnerd import beneath
 from runnerd.contract.messages import Json
 from runnerd.sandbox.mounts import Bind, File
+from runnerd.sandbox.ownership import Account, can_read
+from runnerd.sandbox.plan import RESERVED
 
 # A file that only root may read reaches the skill as a copy, which is held in memory.
 _MAX_COPIED = 256 * 2**20
-
-
-def can_read(account: tuple[int, int] | None, found: os.stat_result) -> bool:
-    """Whether the skills' account may read a file, or list and enter a folder."""
-    if account is None:
-        return True
-    needed = 0o5 if stat.S_ISDIR(found.st_mode) else 0o4
-    shift = 6 if found.st_uid == account[0] else 3 if found.st_gid == account[1] else 0
-    return found.st_mode >> shift & needed == needed
 
 
 def attach(
     attachments: list[Json],
     workspace: tuple[str, int] | None,
     roots: Sequence[str],
-    account: tuple[int, int] | None,
+    account: Account | None,
     descriptors: ExitStack,
 ) -> tuple[list[Bind | File], list[str]]:
     """The mounts for these attachments, and warnings. Empties each `local_path` that the skill won't get."""
@@ -52,6 +44,7 @@ def attach(
                 else:
                     raise OSError(0, "the account that skills run as can't read it, and it is too large to copy")
         except OSError as error:
+            beneath.raise_if_exhausted(error)
             attachment["local_path"] = ""
             warnings.append(f"The attachment {given[:300]} has no local_path: {error.strerror}.")
     return list(mounts.values()), warnings
@@ -61,6 +54,8 @@ def _open_under(roots: Sequence[str], path: str) -> int:
     for root in roots:
         for spelling in (root, os.path.realpath(root)):
             if beneath.is_within(path, spelling):
+                if any(beneath.is_within(path, folder) for folder in RESERVED):
+                    raise OSError(0, "the sandbox needs that path itself")
                 with beneath.held(os.open(root, os.O_PATH | os.O_DIRECTORY)) as folder:
                     return beneath.open_file(folder, os.path.relpath(path, spelling))
-    raise OSError(0, "it is neither in the workspace nor under a folder given with --attachments")
+    raise OSError(0, "it is neither in the workspace nor under one of the daemon's --attachments folders")

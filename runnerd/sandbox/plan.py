@@ -30,7 +30,7 @@ _POOL_SIZES = (
     "RAYON_NUM_THREADS",
     "GOMAXPROCS",
 )
-_NEVER_A_WORKSPACE = ("/.runnerd", "/etc", "/proc", "/sys", SKILLS, HOME)
+RESERVED = ("/.runnerd", "/etc", "/proc", "/sys", SKILLS, HOME)
 
 
 class Job(Struct, frozen=True):
@@ -107,7 +107,7 @@ def check_workspace(path: str, system: System, mounts: Iterable[RunMount]) -> No
     others = [mount for mount in (*system.mounts, *mounts) if not isinstance(mount, Mask)]
     hidden = any(isinstance(mount, Mask) and beneath.is_within(path, mount.target) for mount in mounts)
     outer = [
-        *_NEVER_A_WORKSPACE,
+        *RESERVED,
         *(mount.target for mount in others if isinstance(mount, Bind) and not hidden),
     ]
     clashes = [folder for folder in outer if beneath.is_within(path, folder)]

@@ -19,6 +19,7 @@ from runnerd.guest import packets
 from runnerd.guest.init import stored_bytes
 from runnerd.sandbox import mounts, watchdog
 from runnerd.sandbox.cgroups import Subtree
+from runnerd.sandbox.ownership import Account
 from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.watchdog import Reading
 
@@ -36,7 +37,7 @@ class Unavailable(Rejected):
 class Confinement:
     """What this daemon confines all of its runs with."""
 
-    account: tuple[int, int] | None  # the host uid and gid of skills, under a daemon that is root
+    account: Account | None  # what skills run as, under a daemon that is root
     cgroups: Subtree | None
 
 

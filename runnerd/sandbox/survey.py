@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from runnerd import beneath
 from runnerd.contract.messages import Artifact
 from runnerd.contract.outcome import printable
-from runnerd.sandbox import tree
+from runnerd.sandbox import ownership, tree
 
 MAX_ENTRIES = 250_000  # bounds a survey's time and memory
 MAX_ARTIFACTS = 1000
@@ -46,17 +46,16 @@ class Survey:
                 yield root, entry
 
 
-async def before(workspace: int, home: int, account: tuple[int, int] | None) -> Survey:
-    """Remember every file. Under root, also hand the skills' account what root has put there."""
+async def before(workspace: int, home: int, account: ownership.Account | None) -> Survey:
+    """Remember every file. With an `account`, also let it use them."""
     survey = Survey()
 
     def steps() -> Generator[None, None, None]:
         if account:
-            os.fchown(workspace, account[0], -1)
-            os.fchown(home, account[0], -1)
+            ownership.let_in(account, workspace, ".", os.fstat(workspace))
         for root, (folder, fd, name, found) in survey._walk(workspace, home):
-            if account and found.st_uid == 0:
-                found = _change_owner(fd, name, 0, account[0]) or found
+            if account:
+                found = ownership.let_in(account, fd, name, found)
             if stat.S_ISREG(found.st_mode):
                 survey.largest_file = max(survey.largest_file, found.st_size)
                 if root == workspace:
@@ -99,18 +98,6 @@ def mime_of(name: str) -> str:
     return mimetypes.guess_type("file" + os.path.splitext(name)[1])[0] or "application/octet-stream"
 
 
-def _change_owner(folder: int, name: str, old: int, new: int) -> os.stat_result | None:
-    """Only folders, and files with one name: a hard link may also be a file outside the workspace."""
-    with suppress(OSError), beneath.held(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as fd:
-        found = os.fstat(fd)
-        if found.st_uid == old and (
-            stat.S_ISDIR(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_nlink == 1)
-        ):
-            os.chown(beneath.path_of(fd), new, -1)
-            return os.fstat(fd)
-    return None
-
-
 def _make_plain(folder: int, name: str) -> None:
     with suppress(OSError), beneath.held(beneath.open_file(folder, name, os.O_PATH, links=False)) as fd:
         os.chmod(beneath.path_of(fd), stat.S_IMODE(os.fstat(fd).st_mode) & ~_SET_ID | stat.S_IRUSR)
@@ -119,10 +106,3 @@ def _make_plain(folder: int, name: str) -> None:
 def _stamp(found: os.stat_result) -> int:
     # A skill can set mtime back, but not ctime.
     return hash((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
-
-
-def give_back(workspace: int, skills_uid: int, owner: int) -> None:
-    """Undo what `before` did to owners, and do the same for what the skill has made."""
-    for _, fd, name, _ in tree.walk(workspace):
-        _change_owner(fd, name, skills_uid, owner)
-    os.fchown(workspace, owner, -1)

@@ -1,6 +1,7 @@
 """`runnerd serve`: accepts clients until a signal says to stop."""
 
 import errno
+import gc
 import os
 import resource
 import signal
@@ -87,10 +88,13 @@ class Daemon:
 async def serve(config: Config) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
+    # Decoding a large message makes millions of objects, and the default would sweep them again and again.
+    gc.freeze()
+    gc.set_threshold(100_000, 50, 100)
     gid = listener.group_id(config.socket_group)
     activated = systemd.activated_socket()
     path = os.fsdecode(activated.getsockname()) if activated else config.socket
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         site = Site(config, hidden=[os.path.dirname(path)])
         async with open_engine(site) as engine, trio.open_nursery() as clients:
             daemon = Daemon(config, engine, gid)

@@ -1,6 +1,7 @@
 """Which skill a name means."""
 
 import difflib
+import os
 from collections.abc import Sequence
 
 import trio
@@ -39,4 +40,7 @@ def _unknown(name: str, shelves: list[Shelf]) -> Rejected:
     names = {name for shelf in shelves for name in shelf.index.by_name}
     nearest = difflib.get_close_matches(name, names, cutoff=0.5)
     hint = f" The nearest: {', '.join(nearest)}." if nearest else ""
+    for path, problem in (found for shelf in shelves for found in shelf.index.problems):
+        if os.path.basename(path) == name:
+            hint = f" {path}: {problem}"
     return Rejected("unknown_skill", f"There is no skill named '{name}'.{hint}")

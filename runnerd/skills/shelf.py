@@ -8,6 +8,7 @@ from itertools import islice
 
 import trio
 
+from runnerd import beneath
 from runnerd.skills import skill as skills
 from runnerd.skills.skill import Place, Skill
 
@@ -126,7 +127,8 @@ class Shelf:
                 [e.name for e in entries if e.is_symlink() and os.path.isdir(e.path)],
                 "SKILL.md" if os.path.isfile(os.path.join(path, "SKILL.md")) else next(iter(files), None),
             )
-        except OSError:
+        except OSError as error:
+            beneath.raise_if_exhausted(error)
             return _Folder(stamp, [], [], None)
 
 
@@ -142,6 +144,8 @@ def _index(found: list[Skill], problems: list[tuple[str, str]]) -> Index:
     for skill in found:
         for name in (skill.place.folder_name, skill.name):
             index.by_other_name.setdefault(name.casefold(), skill)
+        if skill.place.relative == ".":
+            index.by_other_name["."] = skill
     return index
 
 

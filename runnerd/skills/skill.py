@@ -79,6 +79,7 @@ def load(place: Place, scope: str) -> Skill:
             document = front_matter.parse(beneath.read_file(folder, place.file, MAX_FILE))
             has_handler = beneath.has_file(folder, HANDLER)
     except (OSError, front_matter.FrontMatterError) as error:
+        beneath.raise_if_exhausted(error)
         cause = error.strerror if isinstance(error, OSError) else error
         return Skill(place, scope, place.folder_name, problem=f"{place.file}: {cause}.")
 

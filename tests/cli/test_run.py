@@ -96,3 +96,23 @@ def test_a_run_through_a_daemon_loads_none_of_the_engines_libraries(lab):
     imported = {line.split()[-1] for line in subprocess.run(argv, capture_output=True, text=True).stderr.splitlines()}
     assert "runnerd.client.blocking" in imported
     assert not imported & {"trio", "structlog", "anyio", "asyncio", "yaml"}
+
+
+def test_under_root_a_skill_works_in_another_users_folder_and_it_stays_theirs(lab):
+    (context, shared), (_, lent) = lab.workspace(), lab.workspace()
+    owner = 64125 if os.getuid() == 0 else os.getuid()
+    for folder in (shared, lent):
+        (folder / "a").touch(0o600)
+        for path in (folder, folder / "a"):
+            os.chown(path, owner, -1)
+    name = lab.handler("open('a', 'a').write('x'); open('b', 'w')")
+    assert lab.run(name, context=context).status == "ok"
+    assert cli("run", lab.skills / name, "--workspace", lent).returncode == 0
+    assert {path.stat().st_uid for path in (shared, shared / "a", lent, lent / "a", lent / "b")} == {owner}
+    assert (lent / "a").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_path_means_that_folder_whatever_the_skills_in_it_are_called(lab):
+    outer = lab.handler("return 'outer'", name="outer_folder", front="name: other")
+    lab.handler("return 'inner'", name="inner", under=outer, front=f"name: {outer}")
+    assert json.loads(cli("run", lab.skills / outer).stdout)["data"] == "outer"

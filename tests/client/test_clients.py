@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import datetime
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,9 @@ LOOPS = pytest.mark.parametrize("run", [lambda main: asyncio.run(main()), trio.r
 def test_a_hosts_real_context_can_be_passed(lab):
     context = {
         "db": threading.Lock(),
-        "own_live_object": threading.Lock(),
-        "_llm_conn": {"model": "m", "base_url": "http://llm.invalid"},
-        "nested": {"_lock": threading.Lock(), "day": datetime.date(2026, 1, 2)},
+        "own_live_object": dataclasses.make_dataclass("Service", ["secret"])("s"),
+        "_llm_conn": {"model": "m", "base_url": "http://llm.invalid", "client": object()},
+        "nested": {"lock": threading.Lock(), "day": datetime.date(2026, 1, 2)},
     }
     body = "return ctx['nested'], 'own_live_object' in ctx, os.environ['MYINC_LLM_MODEL']"
     assert data(lab.python(body, context=context)) == [{"day": "2026-01-02"}, False, "m"]

@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from tests.lab import data, ending, finished
@@ -61,6 +63,7 @@ def test_python_values_become_json(jail):
     ("body", "reason", "error_type", "words"),
     [
         ("raise ValueError('boom')", "exception", "runtime", "ValueError: boom (handler.py, line 4)"),
+        ("raise ValueError('File too large: MemoryError, EAGAIN')", "exception", "runtime", "File too large"),
         ("return (", "exception", "config", "SyntaxError"),
         ("import no_such_module", "exception", "config", "no_such_module"),
         ("raise asyncio.CancelledError", "exception", "runtime", "CancelledError"),
@@ -103,11 +106,21 @@ def test_a_result_over_8_mib_is_told_to_be_a_file(jail, mib):
     assert "Write it to a file" in result.envelope["error"]
 
 
-def test_files_left_open_are_flushed_and_threads_are_not_waited_for(jail):
+def test_files_are_closed_tasks_are_cancelled_and_threads_are_not_waited_for(jail):
     context, workspace = jail.workspace()
-    body = "global kept; kept = open('a', 'w'); kept.write('x'); threading.Thread(target=time.sleep, args=[99]).start()"
-    assert jail.python(body, "import threading", context=context, limits={"wall_sec": 60}).status == "ok"
-    assert (workspace / "a").read_text() == "x"
+    body = """
+        global plain, packed, task
+        plain, packed = open("a", "w"), gzip.open("a.gz", "wt")
+        async def background():
+            try:
+                await asyncio.sleep(99)
+            finally:
+                plain.write("x"); packed.write("x")
+        task = asyncio.create_task(background()); await asyncio.sleep(0)
+        threading.Thread(target=time.sleep, args=[99]).start()
+    """
+    assert jail.python(body, "import gzip, threading", context=context, limits={"wall_sec": 60}).status == "ok"
+    assert (workspace / "a").read_bytes() == gzip.decompress((workspace / "a.gz").read_bytes()) == b"x"
 
 
 @pytest.mark.parametrize("line", [b"nonsense", b'fault {"reason": "sandbox_unavailable", "text": ""}', b"progress 1"])

@@ -3,12 +3,27 @@ import os
 import socket
 import stat
 import subprocess
+import threading
 
 import pytest
 
-from runnerd import testing
+from runnerd import Client, testing
 from runnerd.server.config import load_config
-from tests.lab import IS_ROOT, Wire, cli, data, ending, finished, open_lab, sleeping, unique_sleep, write
+from tests.lab import (
+    IS_ROOT,
+    PATIENCE,
+    Wire,
+    cli,
+    command,
+    data,
+    ending,
+    eventually,
+    finished,
+    open_lab,
+    sleeping,
+    unique_sleep,
+    write,
+)
 
 
 def test_the_socket_is_private(lab):
@@ -99,3 +114,19 @@ def test_a_daemon_that_runs_out_of_descriptors_says_so_and_recovers():
             wire.call("status")
             assert "result" in wire.read()
         assert data(lab.run(name)) == 1
+
+
+def test_a_log_that_nobody_reads_does_not_stop_the_daemon(lab):
+    path = lab.folder / "unread.sock"
+    with (
+        subprocess.Popen(command("serve", "--socket", path), stderr=subprocess.PIPE) as process,
+        Client(path) as client,
+    ):
+        deadline = threading.Timer(PATIENCE, process.kill)
+        deadline.start()
+        try:
+            eventually(path.exists)
+            assert {client.run("x" * 200).reason for _ in range(400)} == {"unknown_skill"}
+        finally:
+            deadline.cancel()
+            process.terminate()

@@ -24,7 +24,7 @@ def nested(levels):
 BAD_LINES = {
     "broken": (b"{broken", -32700, "not one JSON value"),
     "not UTF-8": (b'{"a": "\xff"}', -32700, "UTF-8"),
-    "half a character": (b'{"a": "\\ud800"}', -32700, "JSON"),
+    "half a character": (run_line(b'{"skill": "\\ud800"}'), -32700, "surrogate"),
     "batch": (b"[]", -32600, "batches"),
     "no version": (b'{"id": 1, "method": "status"}', -32600, "jsonrpc"),
     "no method": (b'{"jsonrpc": "2.0", "id": 1}', -32600, "method"),
@@ -46,7 +46,8 @@ def test_a_bad_line_gets_its_error_and_the_connection_goes_on(lab, case):
     line, code, words = BAD_LINES[case]
     with Wire(lab) as wire:
         wire.sock.sendall(line + b"\n" + STATUS + b"\n")
-        error = wire.read()["error"]
+        error = (answer := wire.read())["error"]
+        assert answer["id"] == (1 if b'"id": 1' in line and "deep" not in case else None)
         assert error["code"] == code
         assert words in error["message"]
         assert wire.read()["result"]["protocol"] == 1
