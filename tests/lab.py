@@ -19,7 +19,7 @@ from runnerd import testing
 
 ROOT = Path(__file__).parent.parent
 IS_ROOT = os.geteuid() == 0
-LAUNCHERS = ["fresh"]
+LAUNCHERS = ["fresh", "warm"]
 # In the guest machine: a command that gives each daemon a delegated cgroup.
 DELEGATE = shlex.split(os.environ.get("RUNNERD_TEST_DELEGATE", ""))
 PATIENCE = 120  # ends a test that hangs; nothing is timed against it

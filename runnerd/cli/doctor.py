@@ -40,7 +40,13 @@ async def _sandbox(site: Site) -> list[Finding]:
         if problem := engine.launchers.problem:
             return [Finding("FAIL", "sandbox", problem)]
         uid = site.confinement.account[0] if site.confinement.account else os.getuid()
-        return [Finding("ok", "sandbox", f"one ran as host uid {uid}, with seccomp and no capabilities")]
+        findings = [Finding("ok", "sandbox", f"one ran as host uid {uid}, with seccomp and no capabilities")]
+        if reason := engine.launchers.why_not_warm:
+            return [
+                *findings,
+                Finding("note", "warm launcher", f"Each run gets a fresh bwrap, which is slower. {reason}"),
+            ]
+        return [*findings, Finding("ok", "warm launcher", "one was forked from a template")]
 
 
 def _limits(site: Site) -> Finding:

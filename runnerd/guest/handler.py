@@ -78,6 +78,13 @@ def main(job: dict[str, Any], sock: socket.socket) -> NoReturn:
         os._exit(exit_code)
 
 
+def rehearse() -> None:
+    """In a template: do once what every run does for the first time, such as lazy imports and filling caches."""
+    importlib.import_module("concurrent.futures.thread")
+    asyncio.run(asyncio.sleep(0))
+    values.to_json(json.loads(b"{}"))
+
+
 def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)

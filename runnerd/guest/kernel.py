@@ -6,7 +6,22 @@ import ctypes
 import os
 import struct
 
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
 CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 1  # these three are also mount_setattr's MOUNT_ATTR_*
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_REMOUNT = 0x20
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+MNT_DETACH = 2
 
 RESOLVE_NO_SYMLINKS = 0x04
 RESOLVE_BENEATH = 0x08
@@ -18,13 +33,21 @@ PR_SET_NO_NEW_PRIVS = 38
 
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
-_SYS_OPENAT2 = 437  # calls added since Linux 5.1 have one number on every architecture
+_AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_AT_RECURSIVE = 0x8000
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_F_EMPTY_PATH = 4
+
+# Calls added since Linux 5.1 have one number on every architecture, and older libcs lack them.
+_NUMBERS = {"open_tree": 428, "move_mount": 429, "openat2": 437, "mount_setattr": 442}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, *arguments: int | bytes | None, number: int | None = None) -> int:
-    words = [ctypes.c_long(a) if isinstance(a, int) else a for a in arguments]
+def _call(name: str, *arguments: int | bytes | str | None) -> int:
+    words = [ctypes.c_long(a) if isinstance(a, int) else os.fsencode(a) if isinstance(a, str) else a for a in arguments]
+    number = _NUMBERS.get(name)
     result: int = _libc.syscall(ctypes.c_long(number), *words) if number else getattr(_libc, name)(*words)
     if result < 0:
         errno = ctypes.get_errno()
@@ -40,6 +63,37 @@ def unshare(flags: int) -> None:
     _call("unshare", flags)
 
 
+def setns(fd: int, kind: int) -> None:
+    _call("setns", fd, kind)
+
+
+def mount(source: str | None, target: str, fstype: str | None, flags: int, options: str | None) -> None:
+    _call("mount", source, target, fstype, flags, options)
+
+
+def umount2(target: str, flags: int) -> None:
+    _call("umount2", target, flags)
+
+
+def pivot_root(new_root: str, put_old: str) -> None:
+    _call("pivot_root", new_root, put_old)
+
+
+def open_tree(path: str) -> int:
+    """A detached copy of the mounts at and below a path."""
+    return _call("open_tree", _AT_FDCWD, path, _OPEN_TREE_CLONE | _AT_RECURSIVE | os.O_CLOEXEC)
+
+
+def mount_setattr(tree: int, flags: int) -> None:
+    """Set flags on a whole tree, and cut it off from the mounts that the host makes later."""
+    attributes = struct.pack("QQQQ", flags, 0, MS_PRIVATE, 0)
+    _call("mount_setattr", tree, "", _AT_EMPTY_PATH | _AT_RECURSIVE, attributes, len(attributes))
+
+
+def move_mount(tree: int, target: str) -> None:
+    _call("move_mount", tree, "", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
 def capset_nothing() -> None:
     """Empty the effective, permitted and inheritable sets, and with them the ambient one."""
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
@@ -53,4 +107,4 @@ def seccomp(program: bytes) -> None:
 
 def openat2(folder: int, path: str, flags: int, resolve: int) -> int:
     how = struct.pack("QQQ", flags, 0o644 if flags & os.O_CREAT else 0, resolve)
-    return _call("openat2", folder, os.fsencode(path), how, len(how), number=_SYS_OPENAT2)
+    return _call("openat2", folder, path, how, len(how))

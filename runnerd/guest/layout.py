@@ -6,6 +6,7 @@ ARCHIVE = "/.runnerd/guest.zip"
 SECCOMP = "/.runnerd/seccomp.bpf"
 CONTEXT = "/.runnerd/context.json"
 STDIN = "/.runnerd/stdin"
+NEXT_ROOT = "/.next"  # in a template: where each of its children builds a root
 
 UID = GID = 1000
 

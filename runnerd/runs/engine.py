@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import msgspec
 import structlog
+import trio
 
 from runnerd.contract import rpc
 from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunRequest, RunResult
@@ -106,9 +107,7 @@ class Engine:
             return await self._execute(run, staged)
 
     async def _execute(self, run: Run, staged: Staged) -> Outcome:
-        launcher = self.launchers.choose(staged.plan)
-        async with launcher.launch(staged.plan) as sandbox:
-            run.launcher = launcher.name
+        async with self.launchers.launch(staged.plan) as (run.launcher, sandbox):
             evidence = await Watch(run, staged, sandbox).until_gone()
 
         disk_passed = False
@@ -126,11 +125,14 @@ class Engine:
 
 @asynccontextmanager
 async def open_engine(site: Site, *, one_off: bool = False) -> AsyncIterator[Engine]:
-    """An engine for a `one_off` run skips the probe: the run itself will tell."""
+    """A `one_off` run gains nothing from a template, and needs no probe: the run itself will tell."""
     engine = Engine(site, Launchers(site.confinement))
-    if not one_off:
-        await engine.launchers.probe(lambda: site.system(site.profiles["default"])[0])
-    yield engine
+    async with trio.open_nursery() as nursery:
+        if not one_off:
+            idle_sec = site.settings.template_idle_sec
+            await engine.launchers.probe(lambda: site.system(site.profiles["default"])[0], idle_sec, nursery)
+        yield engine
+        nursery.cancel_scope.cancel()
 
 
 def _owner(context: Json) -> int:

@@ -21,6 +21,7 @@ class Settings(Params, frozen=True, kw_only=True):
     profiles: str | None = None
     max_concurrent: Positive = field(default_factory=lambda: 4 * len(os.sched_getaffinity(0)))
     max_queued: Annotated[int, Meta(ge=0)] = 1024
+    template_idle_sec: Annotated[float, Meta(gt=0)] = 600
     run_as: str = "nobody"
     cgroups: Literal["auto", "required", "never"] = "auto"
 

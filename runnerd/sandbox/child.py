@@ -24,6 +24,9 @@ class Child:
             await trio.lowlevel.wait_readable(self._stderr)
             with beneath.held(os.dup(self.pidfd)) as own:  # trio allows one waiter for each descriptor
                 await trio.lowlevel.wait_readable(own)
+        return self.said()
+
+    def said(self) -> str:
         with suppress(BlockingIOError):
             return os.read(self._stderr, 65536).decode(errors="replace").strip()[-500:]
         return ""

@@ -1,33 +1,64 @@
-"""The launchers that work on this machine."""
+"""Which launcher a run gets: the warm one where it works, and else the fresh one. Both are sandboxes."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import structlog
+import trio
 
 from runnerd.contract.messages import LauncherName
 from runnerd.sandbox.bwrap import Bwrap
 from runnerd.sandbox.fresh import FreshLauncher
 from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.probe import probe
-from runnerd.sandbox.sandbox import Confinement, Launcher, Unavailable
+from runnerd.sandbox.sandbox import Confinement, Sandbox, Unavailable
 from runnerd.sandbox.system import System
+from runnerd.sandbox.warm import WarmLauncher
+
+log = structlog.get_logger()
 
 
 class Launchers:
     def __init__(self, confinement: Confinement) -> None:
         self._confinement = confinement
-        self._fresh: FreshLauncher | None = None
-        self.default: LauncherName = "fresh"
+        self._bwrap: Bwrap | None = None
+        self._warm: WarmLauncher | None = None
         self.problem: str | None = None  # why no sandbox started, when the probe tried
+        self.why_not_warm: str | None = None
 
-    async def probe(self, system: Callable[[], System]) -> None:
+    @property
+    def default(self) -> LauncherName:
+        return "warm" if self._warm else "fresh"
+
+    async def probe(self, system: Callable[[], System], idle_sec: float, nursery: trio.Nursery) -> None:
+        """Try both launchers. The warm one's processes live in the nursery."""
         try:
-            await probe(self._fresh_launcher(), system())
+            await probe(self._fresh(), system())
         except Unavailable as error:
             self.problem = str(error)
+            return
+        warm = WarmLauncher(self._find_bwrap(), self._confinement, idle_sec, nursery)
+        try:
+            await probe(warm, system())
+            self._warm = warm
+        except Unavailable as error:
+            self.why_not_warm = str(error)
 
-    def choose(self, plan: LaunchPlan) -> Launcher:
-        return self._fresh_launcher()
+    @asynccontextmanager
+    async def launch(self, plan: LaunchPlan) -> AsyncIterator[tuple[LauncherName, Sandbox]]:
+        async with AsyncExitStack() as stack:
+            launched: tuple[LauncherName, Sandbox] | None = None
+            if self._warm and plan.launcher == "warm":
+                try:
+                    launched = "warm", await stack.enter_async_context(self._warm.launch(plan))
+                except (Unavailable, ConnectionError) as error:  # the job hasn't begun, so it still runs only once
+                    log.warning("warm_launch_failed", error=str(error))
+            yield launched or ("fresh", await stack.enter_async_context(self._fresh().launch(plan)))
 
-    def _fresh_launcher(self) -> FreshLauncher:
-        if self._fresh is None:  # looked for until it is found, so that installing bwrap needs no restart
-            self._fresh = FreshLauncher(Bwrap.find(), self._confinement)
-        return self._fresh
+    def _fresh(self) -> FreshLauncher:
+        return FreshLauncher(self._find_bwrap(), self._confinement)
+
+    def _find_bwrap(self) -> Bwrap:
+        """Looked for until it is found, so that installing it needs no restart."""
+        self._bwrap = self._bwrap or Bwrap.find()
+        return self._bwrap

@@ -94,7 +94,9 @@ def guest_archive() -> bytes:
     return buffer.getvalue()
 
 
-def guest_command(python: str, module: str, door: int, archive: str = layout.ARCHIVE) -> list[str]:
+def guest_command(
+    python: str, module: str, door: int, archive: str = layout.ARCHIVE, *, site: bool = True
+) -> list[str]:
     """Start `main(door)` of one of the guest's modules."""
     start = f"import sys; sys.path.insert(0, {archive!r}); import {layout.PACKAGE}.{module} as m; del sys.path[0]"
-    return [python, "-I", "-B", "-u", "-X", "utf8", "-c", f"{start}; m.main({door})"]
+    return [python, "-I" if site else "-IS", "-B", "-u", "-X", "utf8", "-c", f"{start}; m.main({door})"]

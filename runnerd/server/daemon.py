@@ -101,6 +101,8 @@ async def serve(config: Config) -> None:
             with activated or listener.listening(path, gid) as sock:
                 if problem := engine.launchers.problem:
                     log.error("sandbox_unavailable", error=problem)
+                if reason := engine.launchers.why_not_warm:
+                    log.warning("launcher_is_fresh", because=reason)
                 if site.why_no_cgroups:
                     log.warning("limits_are_sampled", because=site.why_no_cgroups)
                 status = engine.status().enforcement

@@ -1,0 +1,120 @@
+"""How each figure is taken."""
+
+import multiprocessing
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from benchmarks.contenders import Contender, child_command, run, spawn
+from runnerd import Client
+from runnerd.testing import Daemon
+
+MIB = 2**20
+CLIENTS = 4
+SUSTAINED_SEC = 10
+
+
+def milliseconds(contender: Contender) -> float:
+    began = time.perf_counter()
+    contender()
+    return (time.perf_counter() - began) * 1000
+
+
+def latencies(contenders: dict[str, Contender], rounds: int = 10, seconds: float = 0.5) -> dict[str, list[float]]:
+    """Each runs back to back for a while, in turns, so that a change in the machine's speed falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for contender in contenders.values():
+        contender()
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            until = time.perf_counter() + seconds
+            while time.perf_counter() < until:
+                times[name].append(milliseconds(contender))
+    return times
+
+
+def p99(times: list[float]) -> float:
+    return statistics.quantiles(times, n=100, method="inclusive")[-1]
+
+
+def runs_per_second(socket: Path | None, scratch: Path) -> float:
+    """Through the daemon at `socket`, or without one, as plain children."""
+    with multiprocessing.get_context("fork").Pool(CLIENTS) as pool:
+        return sum(pool.starmap(_keep_running, [(socket, scratch)] * CLIENTS, chunksize=1))
+
+
+def _keep_running(socket: Path | None, scratch: Path) -> float:
+    count, began = 0, time.perf_counter()
+    with Client(socket) as client:
+        while (elapsed := time.perf_counter() - began) < SUSTAINED_SEC:
+            run(client) if socket else spawn(child_command(), scratch)
+            count += 1
+    return count / elapsed
+
+
+def idle_pss_mb(daemon: Daemon) -> float:
+    run(daemon.client)
+    time.sleep(1)
+    process = psutil.Process(daemon.process.pid)
+    return sum(one.memory_full_info().pss for one in (process, *process.children(recursive=True))) / 1e6
+
+
+@contextmanager
+def meanwhile(contender: Contender, pause: float) -> Iterator[list[tuple[float, object]]]:
+    """Keeps calling on a thread, and collects each call's milliseconds and value."""
+    found: list[tuple[float, object]] = []
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(pause):
+            began = time.perf_counter()
+            value = contender()
+            found.append(((time.perf_counter() - began) * 1000, value))
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield found
+    finally:
+        stop.set()
+        thread.join()
+
+
+def flood(daemon: Daemon, input_mib: int) -> float:
+    """Milliseconds for a run that prints ten times its input."""
+    text = "x" * input_mib * MIB
+    times = [milliseconds(lambda: run(daemon.client, "flood", input={"text": text}, profile="flood")) for _ in range(7)]
+    return statistics.median(times)
+
+
+def growth_mb(daemon: Daemon, contender: Contender) -> float:
+    """How far the daemon's resident size rises during a call."""
+    process = psutil.Process(daemon.process.pid)
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the high-water mark
+    before = process.memory_info().rss
+    contender()
+    peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return (peak - before) / 1e6
+
+
+def crowded_workspace(daemon: Daemon) -> tuple[float, float]:
+    """The median of a run among 10,000 files, and of other runs that go on beside such runs."""
+    for number in range(10_000):
+        path = daemon.workspaces / "bench" / "crowded" / f"folder-{number % 100}" / f"file-{number}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("x")
+
+    def crowded() -> None:
+        run(daemon.client, context={"session_id": "crowded"})
+
+    crowded()
+    alone = [milliseconds(crowded) for _ in range(20)]
+    with meanwhile(lambda: run(daemon.client), pause=0.01) as others:
+        for _ in range(20):
+            crowded()
+    return statistics.median(alone), statistics.median(time for time, _ in others)

@@ -1,0 +1,54 @@
+"""A mount plan as the steps that guest/template.py carries out. bwrap.py does the same for bwrap."""
+
+import os
+import stat
+from collections.abc import Sequence
+from typing import Any
+
+from runnerd.sandbox.mounts import Bind, File, Link, Mask, RunMount, Tmpfs
+from runnerd.sandbox.system import System
+
+Step = tuple[str, str, Any]
+
+_MADE_AHEAD = ("/tmp", "/dev/shm")  # every run has them; only their size waits for its limits
+
+
+def skeleton(system: System) -> list[Step]:
+    """What every run of this system has, taken from the template before a run is known."""
+    steps: list[Step] = [
+        ("new", "/proc", ("proc", None)),
+        ("system", "/dev", None),
+        ("new", "/dev/pts", ("devpts", "newinstance,ptmxmode=0666,mode=620")),
+        *(("new", target, ("tmpfs", "mode=1777,size=4096")) for target in _MADE_AHEAD),
+        ("system", "/etc", None),  # in one piece: no run's mount lies below it
+    ]
+    for mount in system.mounts:
+        if mount.target.startswith("/etc/"):
+            continue
+        steps.append(
+            ("link", mount.target, mount.leads_to) if isinstance(mount, Link) else ("system", mount.target, None)
+        )
+    return steps
+
+
+def for_run(mounts: Sequence[RunMount]) -> tuple[list[Step], list[Bind], list[File]]:
+    """The steps, and what they refer to by position: the binds' detached mounts, then the files' contents."""
+    binds = [mount for mount in mounts if isinstance(mount, Bind)]
+    files = [mount for mount in mounts if isinstance(mount, File)]
+    position = {target: n for n, target in enumerate([bind.target for bind in binds] + [file.target for file in files])}
+    steps: list[Step] = []
+    for mount in sorted(mounts, key=lambda mount: mount.target.count("/")):
+        match mount:
+            case Bind(target, fd=fd):
+                assert fd is not None
+                steps.append(("attach", target, (position[target], stat.S_ISDIR(os.fstat(fd).st_mode))))
+            case File(target):
+                steps.append(("file", target, position[target]))
+            case Tmpfs(target, size) if target in _MADE_AHEAD:
+                steps.append(("resize", target, size))
+            case Tmpfs(target, size):
+                steps.append(("new", target, ("tmpfs", f"mode=1777,size={size}")))
+            case Mask(target):
+                steps.append(("new", target, ("tmpfs", "mode=755")))
+    steps += [("read-only", mount.target, None) for mount in mounts if isinstance(mount, Mask)]
+    return [*steps, ("read-only", "/", None)], binds, files
