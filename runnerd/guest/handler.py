@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import functools
 import gc
 import importlib.util
 import io
@@ -85,9 +86,20 @@ def rehearse() -> None:
     values.to_json(json.loads(b"{}"))
 
 
-def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
+def prepare() -> None:
+    """In a worker that was forked ahead: do what it can while it waits for a job."""
+    _event_loop()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
+    return loop
+
+
+def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
+    loop = _event_loop()
     try:
         with open(layout.STDIN, "rb", buffering=0) as one, open(layout.CONTEXT, "rb", buffering=0) as other:
             input_data, context = json.loads(one.read()), json.loads(other.read())
@@ -149,7 +161,7 @@ def _fault(reason: str, text: str, *, author: bool = False) -> dict[str, Any]:
 
 def _tidy_up() -> None:
     """What a skill can notice of the interpreter's shutdown, without waiting for its threads."""
-    loop = asyncio.get_event_loop()
+    loop = _event_loop()
     if tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()

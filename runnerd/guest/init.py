@@ -39,6 +39,7 @@ def serve(
     fds: list[int],
     isolate: Callable[[], None] = lambda: None,
     mount: Callable[[Order, list[int]], None] = lambda order, fds: None,
+    prepare: Callable[[], None] = lambda: None,
 ) -> NoReturn:
     try:
         control = socket.socket(fileno=fds[0])
@@ -50,7 +51,7 @@ def serve(
                 os.write(procs, b"0")
                 os.close(procs)
             isolate()
-            pid, gate = _start_worker(opening["account"], channel, stdout, stderr)
+            pid, gate = _start_worker(opening["account"], channel, stdout, stderr, prepare)
             children = _watch_children()
             packets.send(control, {"ready": True}, [os.pidfd_open(os.getpid())])
 
@@ -69,12 +70,14 @@ def serve(
         os._exit(0)
 
 
-def _start_worker(account: list[int] | None, channel: int, stdout: int, stderr: int) -> tuple[int, socket.socket]:
+def _start_worker(
+    account: list[int] | None, channel: int, stdout: int, stderr: int, prepare: Callable[[], None]
+) -> tuple[int, socket.socket]:
     gate, workers_gate = packets.pair()
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
-    pid = os.fork()
+    pid = kernel.fork()
     if pid == 0:
-        worker.main(account, workers_gate, channel, stdout, stderr)
+        worker.main(account, workers_gate, channel, stdout, stderr, prepare)
     workers_gate.close()
     for fd in (channel, stdout, stderr):
         os.close(fd)

@@ -42,17 +42,30 @@ _MOVE_MOUNT_F_EMPTY_PATH = 4
 # Calls added since Linux 5.1 have one number on every architecture, and older libcs lack them.
 _NUMBERS = {"open_tree": 428, "move_mount": 429, "openat2": 437, "mount_setattr": 442}
 
-_libc = ctypes.CDLL(None, use_errno=True)
+_libc = ctypes.PyDLL(None, use_errno=True)  # keeps the GIL, as `fork` needs; no call here waits for long
+_syscall = _libc.syscall
+_FUNCTIONS = {
+    name: _libc[name] for name in ("capset", "fork", "mount", "pivot_root", "prctl", "setns", "umount2", "unshare")
+}
 
 
 def _call(name: str, *arguments: int | bytes | str | None) -> int:
     words = [ctypes.c_long(a) if isinstance(a, int) else os.fsencode(a) if isinstance(a, str) else a for a in arguments]
     number = _NUMBERS.get(name)
-    result: int = _libc.syscall(ctypes.c_long(number), *words) if number else getattr(_libc, name)(*words)
+    result: int = _syscall(ctypes.c_long(number), *words) if number else _FUNCTIONS[name](*words)
     if result < 0:
         errno = ctypes.get_errno()
         raise OSError(errno, f"{name}: {os.strerror(errno)}")
     return result
+
+
+def fork() -> int:
+    """libc's, for a process with one thread and no lock held.
+
+    `os.fork` also rebuilds the state of threading and logging, which here can't be stale. That
+    writes to some 200 pages, and copying them costs more than the fork.
+    """
+    return _call("fork")
 
 
 def prctl(option: int, value: int) -> None:

@@ -41,11 +41,11 @@ def main(door_fd: int) -> NoReturn:
             opening, fds = packets.receive(door)
             kernel.unshare(kernel.CLONE_NEWPID)
             with suppress(OSError):  # no fork: the daemon sees this run's sockets close, and the others go on
-                if os.fork() == 0:
+                if kernel.fork() == 0:
                     door.close()
                     os.close(own_pids)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    init.serve(opening, fds, partial(_isolate, skeleton), _finish_mounts)
+                    init.serve(opening, fds, partial(_isolate, skeleton), _finish_mounts, handler.prepare)
             kernel.setns(own_pids, kernel.CLONE_NEWPID)
             for fd in fds:
                 os.close(fd)

@@ -7,7 +7,9 @@ import os
 import resource
 import signal
 import socket
+import sys
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import layout, packets, privileges
@@ -15,7 +17,9 @@ from . import layout, packets, privileges
 _CANNOT_START = 126  # as in a shell
 
 
-def main(account: list[int] | None, gate: socket.socket, channel: int, stdout: int, stderr: int) -> NoReturn:
+def main(
+    account: list[int] | None, gate: socket.socket, channel: int, stdout: int, stderr: int, prepare: Callable[[], None]
+) -> NoReturn:
     try:
         try:
             os.setsid()  # `kill 0` reaches nobody else
@@ -29,7 +33,10 @@ def main(account: list[int] | None, gate: socket.socket, channel: int, stdout: i
             raise
         packets.send(gate, {})
 
+        if "random" in sys.modules:  # the one at-fork hook that matters; see kernel.fork
+            sys.modules["random"].seed()
         daemon = socket.socket(fileno=channel)
+        prepare()
         job = _receive_job(daemon)
         packets.receive(gate)
         gate.close()

@@ -77,20 +77,25 @@ class Watch:
     async def _relay(self) -> None:
         sandbox = self.sandbox
         sources = [sandbox.stdout, sandbox.stderr, sandbox.channel.fileno()]
-        with watching(sandbox.pidfd, *sources) as poll:
-            gone = False
+        control = sandbox.control.fileno()
+        with watching(sandbox.pidfd, control, *sources) as poll:
+            over = False
             while True:
+                if not over:
+                    await trio.lowlevel.wait_readable(poll)
                 ready = [fd for fd, _ in poll.poll(0)]
-                gone = gone or sandbox.pidfd in ready
+                if not over and (control in ready or sandbox.pidfd in ready):
+                    over = sandbox.is_over()
+                    if control in ready:
+                        poll.unregister(control)
+                    continue
                 ready = [fd for fd in sources if fd in ready]
                 for fd in ready:
                     if not await self._read(fd):
                         poll.unregister(fd)
                 # End-of-file may never come: a skill can pass its pipe to a run that shares its workspace.
-                if gone and not ready:
+                if over and not ready:
                     return
-                if not gone:
-                    await trio.lowlevel.wait_readable(poll)
 
     async def _read(self, fd: int) -> bool:
         """Relay one chunk. False once nothing more is wanted from this descriptor."""
@@ -105,6 +110,7 @@ class Watch:
                 if self._spend(len(progress.message.encode()) + _EVENT_COST):
                     members = {k: v for k, v in msgspec.structs.asdict(progress).items() if v is not None}
                     await self.run.emit("progress", **members)
+                    await trio.lowlevel.checkpoint()  # one chunk can hold thousands
             if self._channel.overflowed:
                 self.run.stop("output")
             return bool(data) and self._room >= 0 and not (self._channel.overflowed or self._channel.ending)
@@ -135,7 +141,7 @@ class Watch:
                 samplers.start_soon(self._keep_checking, partial(self._check_disk, self.staged.disk))
             with trio.move_on_at(deadline):
                 await run.stopping.wait()
-            if sandbox.is_gone():  # it ended by itself, and only a slow reader kept us here
+            if sandbox.is_over():  # it ended by itself, and only a slow reader kept us here
                 samplers.cancel_scope.cancel()
                 return
             self._stopped_for = run.stop_reason or "wall"

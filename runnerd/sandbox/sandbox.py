@@ -63,6 +63,7 @@ class Sandbox:
     def __init__(self, confinement: Confinement) -> None:
         self._account = confinement.account
         self._init: int | None = None  # a pidfd
+        self._report = Report()
         with ExitStack() as ours, ExitStack() as theirs:
             self.control, control = packets.pair()
             ours.enter_context(self.control)
@@ -159,10 +160,14 @@ class Sandbox:
         return replace(reading, memory=reading.memory + sum(stored.values())), stored
 
     def report(self) -> Report:
-        try:
-            return msgspec.convert(packets.receive(self.control)[0], Report)
-        except (EOFError, BlockingIOError):
-            return Report()
+        if self._report == Report():
+            with suppress(EOFError, BlockingIOError):
+                self._report = msgspec.convert(packets.receive(self.control)[0], Report)
+        return self._report
+
+    def is_over(self) -> bool:
+        """Whether all of the skill's processes are gone. Init knows that first: it has reaped them."""
+        return self.report().exit_code is not None or self.is_gone()
 
     # Ending
 

@@ -34,7 +34,8 @@ _AS_USER = ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "CAP_SETF
 class _Template:
     """One template process, and the sandboxes that it has forked ahead."""
 
-    def __init__(self) -> None:
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
         self._offer, self._spares = trio.open_memory_channel[Sandbox](0)
         self._failure = Unavailable("The template has ended.")
         self._users = 0
@@ -44,12 +45,18 @@ class _Template:
     @asynccontextmanager
     async def sandbox(self) -> AsyncIterator[Sandbox]:
         self._users += 1
+        sandbox = None
         try:
-            async with await self._take() as sandbox:
-                yield sandbox
+            sandbox = await self._take()
+            yield sandbox
         finally:
             self._users -= 1
             self._last_used = trio.current_time()
+            if sandbox and sandbox.report().exit_code is not None:
+                # Only init is left, on its way out. The kernel takes a while over its namespaces; the result needn't.
+                self._nursery.start_soon(sandbox.aclose)
+            elif sandbox:
+                await sandbox.aclose()
 
     async def _take(self) -> Sandbox:
         async for spare in self._spares:
@@ -61,7 +68,8 @@ class _Template:
     async def live(self, bwrap: Bwrap, system: System, confinement: Confinement, idle_sec: float) -> None:
         """Until it dies, idles or grows old. Its pid namespace holds its runs', so they end with it."""
         capabilities = _CAPABILITIES + (_AS_ROOT if confinement.account else ())
-        options = ["--dir", layout.NEXT_ROOT, *(word for name in capabilities for word in ("--cap-add", name))]
+        options = ["--setenv", "LD_BIND_NOW", "1"]  # once, and not again in every fork
+        options += ["--dir", layout.NEXT_ROOT, *(word for name in capabilities for word in ("--cap-add", name))]
         options += [] if confinement.account else _AS_USER
         with self._offer:
             try:
@@ -135,6 +143,6 @@ class WarmLauncher:
     def _template(self, system: System) -> _Template:
         template = self._templates.get(system)
         if template is None or template.retired:
-            template = self._templates[system] = _Template()
+            template = self._templates[system] = _Template(self._nursery)
             self._nursery.start_soon(template.live, self._bwrap, system, self._confinement, self._idle_sec)
         return template

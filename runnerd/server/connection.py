@@ -56,8 +56,12 @@ class Connection:
 
     async def send(self, line: bytes) -> None:
         """Returns when the kernel has taken the line, or the client is gone."""
-        async with self._sending:
-            rest = memoryview(line)
+        rest = memoryview(line)
+        if self._sending.locked():
+            await self._sending.acquire()
+        else:
+            self._sending.acquire_nowait()  # nearly always the line fits at once, and needs no turn of the event loop
+        try:
             while rest and not self.gone:
                 try:
                     rest = rest[self._sock.send(rest) :]
@@ -65,6 +69,8 @@ class Connection:
                     await self._wait_for_room()
                 except OSError:
                     self.abandon()
+        finally:
+            self._sending.release()
 
     async def _wait_for_room(self) -> None:
         unread = self._unread()
