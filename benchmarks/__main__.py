@@ -34,7 +34,7 @@ def speed(targets: Targets, daemon: testing.Daemon, scratch: Path, times: dict[s
     targets.row("median latency, against the plain child's", f"{gain:.1f}x lower", "8x", gain >= 8)
     gain = plain / measures.p99(warm)
     targets.row("p99, against the plain child's median", f"{gain:.1f}x lower", "1x", gain > 1)
-    ours, theirs = measures.runs_per_second(daemon.socket, scratch), measures.runs_per_second(None, scratch)
+    ours, theirs = measures.runs_per_second(daemon.socket, scratch)
     measured = f"{ours / theirs:.1f}x higher ({ours:.0f} against {theirs:.0f})"
     targets.row("runs a second, 4 clients for 10 s", measured, "5x", ours >= 5 * theirs)
     for name, most in (("runnerd, fresh", 1.4), ("`runnerd run`", 1.5)):

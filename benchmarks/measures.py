@@ -42,10 +42,15 @@ def p99(times: list[float]) -> float:
     return statistics.quantiles(times, n=100, method="inclusive")[-1]
 
 
-def runs_per_second(socket: Path | None, scratch: Path) -> float:
-    """Through the daemon at `socket`, or without one, as plain children."""
+def runs_per_second(socket: Path, scratch: Path) -> tuple[float, float]:
+    """Through the daemon, and as plain children: the medians of three turns each."""
     with multiprocessing.get_context("fork").Pool(CLIENTS) as pool:
-        return sum(pool.starmap(_keep_running, [(socket, scratch)] * CLIENTS, chunksize=1))
+        turns = [
+            [sum(pool.starmap(_keep_running, [(way, scratch)] * CLIENTS, chunksize=1)) for way in (socket, None)]
+            for _ in range(3)
+        ]
+    ours, theirs = map(statistics.median, zip(*turns, strict=True))
+    return ours, theirs
 
 
 def _keep_running(socket: Path | None, scratch: Path) -> float:

@@ -13,7 +13,6 @@ import importlib.util
 import io
 import json
 import os
-import socket
 import sys
 import threading
 import traceback
@@ -21,13 +20,13 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
-from . import layout, values
+from . import layout, packets, values
 
 _FILE = io.IOBase.__bases__[0]  # the same files, without the slow check of an abstract class
 
 
 class _Channel:
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: packets.Socket) -> None:
         self._sock = sock
         self._lock = threading.Lock()
 
@@ -63,7 +62,7 @@ class _BadHandler(Exception):
     """handler.py loads, but has no `execute` that can be called."""
 
 
-def main(job: dict[str, Any], sock: socket.socket) -> NoReturn:
+def main(job: dict[str, Any], sock: packets.Socket) -> NoReturn:
     channel, pid = _Channel(sock), os.getpid()
     exit_code = 1
     try:

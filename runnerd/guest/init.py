@@ -13,55 +13,62 @@ daemon's end closes, so a run can't outlive a daemon that was killed.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # see packets.py
 import os
 import resource
 import select
-import signal
-import socket
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from . import kernel, packets, privileges, worker
+from . import kernel, layout, packets, privileges, worker
 
 Order = dict[str, Any]
 
 
-def main(door: int) -> NoReturn:
-    """The fresh launcher's way in: bwrap has already made the namespaces and the mounts."""
-    with socket.socket(fileno=door) as sock:
-        opening, fds = packets.receive(sock)
-    serve(opening, fds)
+class Setup:
+    """What is left to do for a sandbox that bwrap has made. The template's has more."""
+
+    def __init__(self) -> None:
+        with open(layout.SECCOMP, "rb", buffering=0) as program:
+            self.seccomp = program.read()
+
+    def separate(self) -> None:
+        """In init, before it forks the worker."""
+
+    def prepare_worker(self) -> None:
+        """In the worker, once it is confined."""
+
+    def build_root(self) -> None:
+        """In init, before a run is known."""
+
+    def mount(self, order: Order, sources: list[int]) -> None:
+        """In init, for the run."""
 
 
-def serve(
-    opening: Order,
-    fds: list[int],
-    isolate: Callable[[], None] = lambda: None,
-    mount: Callable[[Order, list[int]], None] = lambda order, fds: None,
-    prepare: Callable[[], None] = lambda: None,
-) -> NoReturn:
+def main(door_fd: int) -> NoReturn:
+    """The fresh launcher's way in."""
+    door = packets.Socket(fileno=door_fd)
+    opening, fds = packets.receive(door)
+    door.close()
+    serve(opening["account"], fds, Setup())
+
+
+def serve(account: list[int] | None, fds: list[int], setup: Setup) -> NoReturn:
     try:
-        control = socket.socket(fileno=fds[0])
+        control = packets.Socket(fileno=fds[0])
         try:
-            if os.getpid() != 1:
-                raise OSError("the sandbox has no pid namespace of its own")
-            channel, stdout, stderr, *cgroup = fds[1:]
-            for procs in cgroup:
-                os.write(procs, b"0")
-                os.close(procs)
-            isolate()
-            pid, gate = _start_worker(opening["account"], channel, stdout, stderr, prepare)
+            pid, gate = _start_worker(account, fds[1:], setup)
+            setup.build_root()
             children = _watch_children()
-            packets.send(control, {"ready": True}, [os.pidfd_open(os.getpid())])
+            packets.send(control, {"ready": True}, [os.pidfd_open(1)])
 
             order, sources = packets.receive(control)
-            mount(order, sources)
+            setup.mount(order, sources)
             _check_binds(order["binds"])
-            privileges.confine_init(opening["account"])
+            privileges.confine_init(account)
             packets.send(gate, {})
         except (OSError, EOFError) as error:
-            packets.send(control, {"error": str(error) or "the sandbox's worker died while it started"})
+            packets.send(control, {"error": str(error) if isinstance(error, OSError) else "its worker died"})
         else:
             exit_code = _wait(pid, control, children)
             _end_everything()
@@ -70,16 +77,19 @@ def serve(
         os._exit(0)
 
 
-def _start_worker(
-    account: list[int] | None, channel: int, stdout: int, stderr: int, prepare: Callable[[], None]
-) -> tuple[int, socket.socket]:
+def _start_worker(account: list[int] | None, fds: list[int], setup: Setup) -> tuple[int, packets.Socket]:
+    """As early as can be: what init touches before this fork, it has to copy again after it."""
+    if os.getpid() != 1:
+        raise OSError("the sandbox has no pid namespace of its own")
+    for cgroup_procs in fds[3:]:
+        os.write(cgroup_procs, b"0")
+    setup.separate()
     gate, workers_gate = packets.pair()
-    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     pid = kernel.fork()
     if pid == 0:
-        worker.main(account, workers_gate, channel, stdout, stderr, prepare)
+        worker.main(account, workers_gate, fds[:3], setup.seccomp, setup.prepare_worker)
     workers_gate.close()
-    for fd in (channel, stdout, stderr):
+    for fd in fds:
         os.close(fd)
     answer, _ = packets.receive(gate)
     if "error" in answer:
@@ -90,9 +100,9 @@ def _start_worker(
 def _watch_children() -> int:
     """A descriptor that becomes readable when a child exits."""
     readable, writable = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # pid 1 gets only the signals that it handles
+    _signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # pid 1 gets only the signals that it handles
     return readable
 
 
@@ -104,7 +114,7 @@ def _check_binds(binds: dict[str, list[int]]) -> None:
             raise OSError(f"{target} was replaced while the sandbox started")
 
 
-def _wait(worker_pid: int, control: socket.socket, children: int) -> int:
+def _wait(worker_pid: int, control: packets.Socket, children: int) -> int:
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == worker_pid:
@@ -119,17 +129,17 @@ def _wait(worker_pid: int, control: socket.socket, children: int) -> int:
 
 
 def _end_everything() -> None:
-    with suppress(ProcessLookupError):
-        os.kill(-1, signal.SIGKILL)
-    with suppress(ChildProcessError):
+    try:
+        os.kill(-1, _signal.SIGKILL)
         while True:
             os.wait()
+    except (ProcessLookupError, ChildProcessError):  # nobody was left, or nobody is now
+        return
 
 
 def _usage(in_memory: list[str]) -> dict[str, Any]:
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    with open("/proc/loadavg", "rb", buffering=0) as loadavg:
-        last_pid = int(loadavg.read().split()[-1])
+    last_pid = int(os.read(os.open("/proc/loadavg", os.O_RDONLY), 256).split()[-1])
     return {
         "cpu_sec": children.ru_utime + children.ru_stime,
         "max_rss": children.ru_maxrss * 1024,

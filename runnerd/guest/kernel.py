@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -47,6 +48,7 @@ _syscall = _libc.syscall
 _FUNCTIONS = {
     name: _libc[name] for name in ("capset", "fork", "mount", "pivot_root", "prctl", "setns", "umount2", "unshare")
 }
+_EACH_CAPABILITY = [(PR_CAPBSET_DROP, ctypes.c_long(capability)) for capability in range(64)]
 
 
 def _call(name: str, *arguments: int | bytes | str | None) -> int:
@@ -54,8 +56,7 @@ def _call(name: str, *arguments: int | bytes | str | None) -> int:
     number = _NUMBERS.get(name)
     result: int = _syscall(ctypes.c_long(number), *words) if number else _FUNCTIONS[name](*words)
     if result < 0:
-        errno = ctypes.get_errno()
-        raise OSError(errno, f"{name}: {os.strerror(errno)}")
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return result
 
 
@@ -112,9 +113,17 @@ def capset_nothing() -> None:
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
 
 
+def drop_bounding_set() -> None:
+    prctl_ = _FUNCTIONS["prctl"]
+    for arguments in _EACH_CAPABILITY:
+        if prctl_(*arguments) < 0:
+            if ctypes.get_errno() == errno.EINVAL:  # past the last one that this kernel knows
+                return
+            raise OSError(ctypes.get_errno(), "the bounding set can't be emptied")
+
+
 def seccomp(program: bytes) -> None:
-    instructions = ctypes.create_string_buffer(program)
-    sock_fprog = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    sock_fprog = struct.pack("HP", len(program) // 8, ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value)
     _call("prctl", PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, sock_fprog, 0, 0)
 
 

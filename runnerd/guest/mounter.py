@@ -7,7 +7,6 @@ and a mount namespace of its own. It sees what the daemon sees, and so is no par
 from __future__ import annotations
 
 import os
-import socket
 from contextlib import ExitStack, suppress
 from typing import NoReturn
 
@@ -15,7 +14,7 @@ from . import kernel, packets, privileges
 
 
 def main(door_fd: int) -> NoReturn:
-    door = socket.socket(fileno=door_fd)
+    door = packets.Socket(fileno=door_fd)
     if os.geteuid() != 0:
         privileges.enter_user_namespace(os.getuid(), os.getgid(), also=kernel.CLONE_NEWNS)
     with suppress(EOFError):

@@ -1,39 +1,50 @@
-"""One JSON object and some descriptors, over a SOCK_SEQPACKET socket that no skill holds."""
+"""One dict and some descriptors, over a SOCK_SEQPACKET socket that no skill holds.
+
+Every page that a forked Python touches has to be copied, so this stays with the C modules:
+marshal for json, and _socket for socket. Nothing that a skill wrote is ever unmarshalled.
+"""
 
 from __future__ import annotations
 
-import json
+import _socket
+import marshal
 import os
-import socket
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 from . import layout
 
+Socket = _socket.socket
 
-def pair() -> tuple[socket.socket, socket.socket]:
-    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+_FORMAT = 4  # every Python since 3.4 reads it
+_ROOM_FOR_FDS = _socket.CMSG_SPACE(4 * layout.MAX_FDS)
 
 
-def send(sock: socket.socket, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
-    data = json.dumps(message).encode()
+def pair() -> tuple[Socket, Socket]:
+    return _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    return marshal.dumps(message, _FORMAT)
+
+
+def send(sock: Socket, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
+    data = encode(message)
     if len(data) > layout.MAX_PACKET:
         raise OSError(f"the run's paths take more than {layout.MAX_PACKET // 1024} KiB")
-    socket.send_fds(sock, [data], fds)
+    sock.sendmsg([data], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))])
 
 
-def receive(sock: socket.socket) -> tuple[dict[str, Any], list[int]]:
+def receive(sock: Socket, size: int = layout.MAX_PACKET) -> tuple[dict[str, Any], list[int]]:
     """The next packet. Raises EOFError once the other side is gone."""
     try:
-        data, fds, flags, _ = socket.recv_fds(sock, layout.MAX_PACKET, layout.MAX_FDS)
+        data, rights, flags, _ = sock.recvmsg(size, _ROOM_FOR_FDS, _socket.MSG_CMSG_CLOEXEC)
     except ConnectionResetError:
-        return receive(sock)  # it left with packets unread, and what it had sent is still queued
-    if flags & socket.MSG_CTRUNC:
+        return receive(sock, size)  # it left with packets unread, and what it had sent is still queued
+    fds = list(struct.unpack(f"{len(rights[0][2]) // 4}i", rights[0][2])) if rights else []
+    if flags & _socket.MSG_CTRUNC:
         for fd in fds:
             os.close(fd)
         raise OSError("too many open files to receive a descriptor")
-    if not data:
-        raise EOFError
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    return json.loads(data), fds
+    return marshal.loads(data), fds  # of no bytes, that is an EOFError

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 
 from . import kernel, layout
@@ -27,7 +26,7 @@ def enter_user_namespace(uid: int, gid: int, also: int = 0) -> None:
         os.close(fd)
 
 
-def confine_worker(account: list[int] | None) -> None:
+def confine_worker(account: list[int] | None, seccomp: bytes) -> None:
     """Leave this process with no capability, no way to gain one, and the seccomp filter."""
     privileged = os.getuid() == 0
     become(account)
@@ -35,23 +34,13 @@ def confine_worker(account: list[int] | None) -> None:
     if privileged:
         # The run's own user namespace has no power over its mounts, and has its own process count.
         enter_user_namespace(layout.UID, layout.GID)
-        _empty_bounding_set()
+        kernel.drop_bounding_set()
     kernel.capset_nothing()
     kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
-    with open(layout.SECCOMP, "rb", buffering=0) as program:
-        kernel.seccomp(program.read())
+    kernel.seccomp(seccomp)
 
 
 def confine_init(account: list[int] | None) -> None:
     become(account)
     kernel.capset_nothing()
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)  # the skill can't read its memory or take its socket
-
-
-def _empty_bounding_set() -> None:
-    try:
-        for capability in range(64):
-            kernel.prctl(kernel.PR_CAPBSET_DROP, capability)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # past the last one that this kernel knows
-            raise

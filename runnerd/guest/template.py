@@ -7,14 +7,12 @@ that happens in that time.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # see packets.py
 import fcntl
 import gc
 import os
-import signal
-import socket
 import struct
 from contextlib import suppress
-from functools import partial
 from typing import Any, NoReturn
 
 from . import handler, init, kernel, layout, packets
@@ -24,15 +22,16 @@ _OWN_NAMESPACES = (
 )
 _PLAIN = kernel.MS_NOSUID | kernel.MS_NODEV
 _SIOCSIFFLAGS = 0x8914
-_IFF_UP = 1
+_LOOPBACK_UP = struct.pack("16sH22x", b"lo", 1)
 
 
 def main(door_fd: int) -> NoReturn:
-    door = socket.socket(fileno=door_fd)
-    skeleton = packets.receive(door)[0]["steps"]
+    door = packets.Socket(fileno=door_fd)
     own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; the daemon watches each init by pidfd
+    setup = _Setup(packets.receive(door)[0]["steps"], inherited=(door_fd, own_pids))
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps; the daemon watches each init by pidfd
     os.umask(0o022)
+    os.environ.clear()
     handler.rehearse()
     gc.collect()
     gc.freeze()  # a child's collector then doesn't write to, and so copy, the pages that it shares
@@ -40,44 +39,56 @@ def main(door_fd: int) -> NoReturn:
         while True:
             opening, fds = packets.receive(door)
             kernel.unshare(kernel.CLONE_NEWPID)
-            with suppress(OSError):  # no fork: the daemon sees this run's sockets close, and the others go on
+            try:
                 if kernel.fork() == 0:
-                    door.close()
-                    os.close(own_pids)
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    init.serve(opening, fds, partial(_isolate, skeleton), _finish_mounts, handler.prepare)
+                    init.serve(opening["account"], fds, setup)
+            except OSError:  # no fork: the daemon sees this sandbox's sockets close, and the runs go on
+                pass
             kernel.setns(own_pids, kernel.CLONE_NEWPID)
             for fd in fds:
                 os.close(fd)
     os._exit(0)
 
 
-def _isolate(skeleton: list[list[Any]]) -> None:
-    """New namespaces, and a new root that has only the system's mounts. Done before any run is known."""
-    kernel.unshare(_OWN_NAMESPACES)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
-        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    root = layout.NEXT_ROOT
-    kernel.mount("tmpfs", root, "tmpfs", _PLAIN, "mode=755")
-    for step in skeleton:
-        _mount(root, [], *step)
-    os.chdir(root)
-    kernel.pivot_root(".", ".")
-    kernel.umount2(".", kernel.MNT_DETACH)
-    os.chdir("/")
+class _Setup(init.Setup):
+    def __init__(self, skeleton: list[list[Any]], inherited: tuple[int, ...]) -> None:
+        super().__init__()
+        self._skeleton = skeleton
+        self._inherited = inherited
 
+    def separate(self) -> None:
+        for fd in self._inherited:
+            os.close(fd)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        kernel.unshare(_OWN_NAMESPACES)
 
-def _finish_mounts(order: init.Order, sources: list[int]) -> None:
-    for step in order["steps"]:
-        _mount("", sources, *step)
-    for fd in sources:
-        os.close(fd)
+    def prepare_worker(self) -> None:
+        handler.prepare()
+
+    def build_root(self) -> None:
+        """A root with only the system's mounts. pivot_root moves the waiting worker into it too."""
+        sock = packets.Socket()
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, _LOOPBACK_UP)
+        sock.close()
+        kernel.mount("tmpfs", layout.NEXT_ROOT, "tmpfs", _PLAIN, "mode=755")
+        for step in self._skeleton:
+            _mount(layout.NEXT_ROOT, [], *step)
+        os.chdir(layout.NEXT_ROOT)
+        kernel.pivot_root(".", ".")
+        kernel.umount2(".", kernel.MNT_DETACH)
+        os.chdir("/")
+
+    def mount(self, order: init.Order, sources: list[int]) -> None:
+        for step in order["steps"]:
+            _mount("", sources, *step)
+        for fd in sources:
+            os.close(fd)
 
 
 def _mount(root: str, sources: list[int], kind: str, target: str, detail: Any) -> None:
     path = root + target
     if kind == "system":  # the template's own mount, with its flags
-        _make_mount_point(path, folder=os.path.isdir(target))
+        _make_mount_point(path, folder=detail)
         kernel.mount(target, path, None, kernel.MS_BIND | kernel.MS_REC, None)
     elif kind == "new":  # a file system that belongs to this run
         _make_mount_point(path, folder=True)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
+import _signal  # type: ignore[import-not-found]  # see packets.py
+import marshal
 import os
 import resource
-import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
@@ -18,16 +17,17 @@ _CANNOT_START = 126  # as in a shell
 
 
 def main(
-    account: list[int] | None, gate: socket.socket, channel: int, stdout: int, stderr: int, prepare: Callable[[], None]
+    account: list[int] | None, gate: packets.Socket, fds: list[int], seccomp: bytes, prepare: Callable[[], None]
 ) -> NoReturn:
     try:
+        channel, stdout, stderr = fds
         try:
             os.setsid()  # `kill 0` reaches nobody else
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
             _close_all_but(gate.fileno(), channel)
             counts_init = os.getuid() != 0  # it stays in init's user namespace, and shares its process count
-            privileges.confine_worker(account)
+            privileges.confine_worker(account, seccomp)
         except OSError as error:
             packets.send(gate, {"error": str(error)})
             raise
@@ -35,7 +35,7 @@ def main(
 
         if "random" in sys.modules:  # the one at-fork hook that matters; see kernel.fork
             sys.modules["random"].seed()
-        daemon = socket.socket(fileno=channel)
+        daemon = packets.Socket(fileno=channel)
         prepare()
         job = _receive_job(daemon)
         packets.receive(gate)
@@ -63,10 +63,11 @@ def _close_all_but(*kept: int) -> None:
     os.closerange(start, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
 
-def _receive_job(daemon: socket.socket) -> Any:
-    _, (fd,), _, _ = socket.recv_fds(daemon, 1, 1)
-    with open(fd, "rb", buffering=0) as file:
-        return json.loads(file.read())
+def _receive_job(daemon: packets.Socket) -> Any:
+    _, (fd,) = packets.receive(daemon, len(packets.encode({})))  # a stream: an abort may follow
+    job = marshal.loads(os.read(fd, os.fstat(fd).st_size))
+    os.close(fd)
+    return job
 
 
 def _settle(job: dict[str, Any]) -> None:
@@ -87,6 +88,6 @@ def _settle(job: dict[str, Any]) -> None:
 
 
 def _execute(argv: list[str]) -> NoReturn:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(ignored_by_python, _signal.SIG_DFL)
     os.execv(argv[0], argv)

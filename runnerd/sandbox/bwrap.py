@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from runnerd import beneath, places
-from runnerd.guest import packets
 from runnerd.sandbox import child
 from runnerd.sandbox.mounts import Bind, File, Link, Mask, RunMount, SystemMount, Tmpfs, sealed
-from runnerd.sandbox.sandbox import Unavailable
+from runnerd.sandbox.sandbox import Unavailable, packet_pair
 from runnerd.sandbox.system import HOSTNAME, System, guest_command
 
 INSTALL = "Install bubblewrap (apt-get install bubblewrap); without root, `make setup` unpacks it for you."
@@ -70,7 +69,7 @@ class Bwrap:
         """Run one of the guest's modules as pid 1 of a new sandbox. Yields bwrap and a socket to the guest."""
         async with AsyncExitStack() as always:
             with ExitStack() as until_started:
-                door, guests_door = packets.pair()
+                door, guests_door = packet_pair()
                 always.enter_context(door).setblocking(False)
                 fds = [until_started.enter_context(guests_door).fileno()]
 

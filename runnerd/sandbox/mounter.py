@@ -12,7 +12,7 @@ from runnerd import beneath
 from runnerd.guest import packets
 from runnerd.sandbox import child
 from runnerd.sandbox.mounts import Bind, sealed
-from runnerd.sandbox.sandbox import START_SEC, Unavailable, identity
+from runnerd.sandbox.sandbox import START_SEC, Unavailable, identity, packet_pair
 from runnerd.sandbox.system import guest_archive, guest_command
 
 
@@ -50,7 +50,7 @@ class Mounter:
 
 
 async def _keep_running(task_status: trio.TaskStatus[tuple[child.Child, socket.socket, trio.CancelScope]]) -> None:
-    door, its_door = packets.pair()
+    door, its_door = packet_pair()
     with door, trio.CancelScope() as scope, ExitStack() as until_started:
         door.setblocking(False)
         until_started.enter_context(its_door)

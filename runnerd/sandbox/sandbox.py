@@ -52,6 +52,9 @@ class Report(msgspec.Struct, frozen=True):
     stored: dict[str, int] = {}
 
 
+_SILENCE = Report()
+
+
 class Launcher(Protocol):
     name: LauncherName
 
@@ -63,9 +66,9 @@ class Sandbox:
     def __init__(self, confinement: Confinement) -> None:
         self._account = confinement.account
         self._init: int | None = None  # a pidfd
-        self._report = Report()
+        self._report = _SILENCE
         with ExitStack() as ours, ExitStack() as theirs:
-            self.control, control = packets.pair()
+            self.control, control = packet_pair()
             ours.enter_context(self.control)
             self._guests_ends = [theirs.enter_context(control).fileno()]
             self.channel, channel = socket.socketpair()
@@ -129,9 +132,9 @@ class Sandbox:
             for mount in plan.mounts
             if isinstance(mount, mounts.Bind) and mount.fd is not None
         }
-        with beneath.held(mounts.sealed(msgspec.json.encode(plan.job))) as job:
+        with beneath.held(mounts.sealed(packets.encode(msgspec.structs.asdict(plan.job)))) as job:
             packets.send(self.control, {"steps": steps, "binds": binds, "in_memory": plan.in_memory}, sources)
-            socket.send_fds(self.channel, [b"j"], [job])
+            packets.send(self.channel, {}, [job])
 
     # Watching
 
@@ -160,7 +163,7 @@ class Sandbox:
         return replace(reading, memory=reading.memory + sum(stored.values())), stored
 
     def report(self) -> Report:
-        if self._report == Report():
+        if self._report is _SILENCE:
             with suppress(EOFError, BlockingIOError):
                 self._report = msgspec.convert(packets.receive(self.control)[0], Report)
         return self._report
@@ -178,7 +181,7 @@ class Sandbox:
     def signal(self, number: signal.Signals) -> None:
         """Have init send a signal to all the others. It lives on, to report what they used."""
         with suppress(OSError):
-            packets.send(self.control, {"signal": number})
+            packets.send(self.control, {"signal": int(number)})
 
     def kill(self) -> None:
         """End init, and so the whole pid namespace. Nothing inside can refuse or delay this."""
@@ -186,6 +189,10 @@ class Sandbox:
             signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
         if self.cgroup:
             self.cgroup.kill()
+
+
+def packet_pair() -> tuple[socket.socket, socket.socket]:
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
 def identity(fd: int) -> list[int]:

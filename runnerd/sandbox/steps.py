@@ -17,17 +17,16 @@ def skeleton(system: System) -> list[Step]:
     """What every run of this system has, taken from the template before a run is known."""
     steps: list[Step] = [
         ("new", "/proc", ("proc", None)),
-        ("system", "/dev", None),
+        ("system", "/dev", True),
         ("new", "/dev/pts", ("devpts", "newinstance,ptmxmode=0666,mode=620")),
         *(("new", target, ("tmpfs", "mode=1777,size=4096")) for target in _MADE_AHEAD),
-        ("system", "/etc", None),  # in one piece: no run's mount lies below it
+        ("system", "/etc", True),  # in one piece: no run's mount lies below it
     ]
     for mount in system.mounts:
-        if mount.target.startswith("/etc/"):
-            continue
-        steps.append(
-            ("link", mount.target, mount.leads_to) if isinstance(mount, Link) else ("system", mount.target, None)
-        )
+        if isinstance(mount, Link) and not mount.target.startswith("/etc/"):
+            steps.append(("link", mount.target, mount.leads_to))
+        elif not mount.target.startswith("/etc/"):
+            steps.append(("system", mount.target, isinstance(mount, Bind) and os.path.isdir(mount.source)))
     return steps
 
 
