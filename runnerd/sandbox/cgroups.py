@@ -1,5 +1,6 @@
 """Limits that the kernel enforces, in a cgroup v2 subtree that was delegated to the daemon."""
 
+import errno
 import itertools
 import os
 from contextlib import suppress
@@ -20,9 +21,10 @@ class NotDelegated(Exception):
 class Cgroup:
     """One run's."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, dying: set[Path]) -> None:
         path.mkdir()
         self._path = path
+        self._dying = dying
 
     def open_procs(self) -> int:
         """Writing "0" here moves the writer in. Init does so before it forks."""
@@ -45,10 +47,14 @@ class Cgroup:
         )
 
     def kill(self) -> None:
-        self._write("cgroup.kill", 1)
+        with suppress(FileNotFoundError):  # before Linux 5.14; the end of init ends the rest anyway
+            self._write("cgroup.kill", 1)
 
     def remove(self) -> None:
-        self._path.rmdir()
+        """A sandbox that failed to start may still have processes. Its cgroup then goes when a later one comes."""
+        if not _removed(self._path):
+            self.kill()
+            self._dying.add(self._path)
 
     def _write(self, name: str, value: int) -> None:
         with beneath.held(os.open(self._path / name, os.O_WRONLY)) as fd:
@@ -65,6 +71,7 @@ class Subtree:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._numbers = itertools.count()
+        self._dying: set[Path] = set()
 
     @classmethod
     def claim(cls, *, vouched: bool) -> "Subtree":
@@ -87,7 +94,21 @@ class Subtree:
             (path / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in _CONTROLLERS))
         except OSError as error:
             raise NotDelegated(f"{error.filename or 'the cgroup'}: {error.strerror}") from None
+        # Where it can be had, runs share the cores evenly, and none starves the daemon by its number of processes.
+        with suppress(OSError):
+            (path / "cgroup.subtree_control").write_text("+cpu")
         return cls(path)
 
     def add(self) -> Cgroup:
-        return Cgroup(self._path / f"run-{next(self._numbers)}")
+        self._dying -= set(filter(_removed, self._dying))
+        return Cgroup(self._path / f"run-{next(self._numbers)}", self._dying)
+
+
+def _removed(cgroup: Path) -> bool:
+    try:
+        cgroup.rmdir()
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return False
+    return True
