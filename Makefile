@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo setup lint test test-slow lock
+.PHONY: demo setup lint test test-slow test-vm lock
 
 demo: setup  ## Run a bundled skill in the sandbox
 	$(BIN)/runnerd run word_count text="one sandbox for one run"
@@ -22,6 +22,9 @@ test-slow: setup  ## Tests with big programs, which root installs, and with the 
 	@scripts/setup socat nodejs npm libreoffice-writer chromium poppler-utils fonts-dejavu-core gcc libc6-dev
 	$(BIN)/python -m pytest -m slow
 	@if [ "$$(id -u)" = 0 ]; then scripts/as-user -m slow tests/sandbox; fi
+
+test-vm: setup  ## The units and cgroup limits on real systemd, in an emulated guest; takes root, SUITE and ARGS
+	scripts/guest-vm $(ARGS)
 
 lock:  ## Resolve requirements-dev.txt again; needs uv
 	uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
