@@ -17,6 +17,7 @@ MAX_ARTIFACTS = 1000
 MAX_PATH = 2048
 _BLOCK = 4096  # what any entry counts as at least, so that empty files aren't free
 _SET_ID = stat.S_ISUID | stat.S_ISGID
+_READABLE = stat.S_IRUSR | stat.S_IRGRP  # a host under another uid reads artifacts through the group
 
 
 @dataclass
@@ -80,7 +81,7 @@ async def after(workspace: int, home: int, earlier: Survey) -> Survey:
     def steps() -> Generator[None, None, None]:
         for root, (folder, fd, name, found) in survey._walk(workspace, home):
             if stat.S_ISREG(found.st_mode) and earlier.stamps.get(hash((folder.key, name))) != _stamp(found):
-                if found.st_mode & _SET_ID or not found.st_mode & stat.S_IRUSR:
+                if found.st_mode & _SET_ID or found.st_mode & _READABLE != _READABLE:
                     _make_plain(fd, name)
                 if root == workspace:
                     listed = len(survey.artifacts) < MAX_ARTIFACTS and folder.length + len(name) <= MAX_PATH
@@ -113,7 +114,7 @@ def _change_owner(folder: int, name: str, old: int, new: int) -> os.stat_result 
 
 def _make_plain(folder: int, name: str) -> None:
     with suppress(OSError), beneath.held(beneath.open_file(folder, name, os.O_PATH, links=False)) as fd:
-        os.chmod(beneath.path_of(fd), stat.S_IMODE(os.fstat(fd).st_mode) & ~_SET_ID | stat.S_IRUSR)
+        os.chmod(beneath.path_of(fd), stat.S_IMODE(os.fstat(fd).st_mode) & ~_SET_ID | _READABLE)
 
 
 def _stamp(found: os.stat_result) -> int:
