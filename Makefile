@@ -25,6 +25,7 @@ test-slow: setup  ## Tests with big programs, which root installs, and with the 
 
 bench: setup  ## Speed, as ratios within one run; fails if one misses its target
 	$(BIN)/python -m benchmarks $(ARGS)
+
 test-vm: setup  ## The units and cgroup limits on real systemd, in an emulated guest; takes root, SUITE and ARGS
 	scripts/guest-vm $(ARGS)
 

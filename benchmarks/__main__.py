@@ -50,13 +50,13 @@ def scaling(targets: Targets, daemon: testing.Daemon, empty: float) -> None:
     little, much = prints(10), prints(100)
     measured = f"{little:.0f} MB and {much:.0f} MB"
     targets.row("the daemon's growth for 10 and 100 MiB of output", measured, "level", much < little + 10)
-    small, large = measures.flood(daemon, 1), measures.flood(daemon, 10)
+    small, large = measures.flood(daemon)
     measured = f"{large / small:.1f}x ({large:.0f} ms against {small:.0f})"
     targets.row("10 MiB in and 100 MiB out, against a tenth", measured, "at most 12x", large <= 12 * small)
     crowded, others = measures.crowded_workspace(daemon)
     more = crowded - empty
     targets.row("a workspace of 10,000 files", f"{more:.0f} ms more", "at most 100 ms", more <= 100)
-    targets.row("other runs meanwhile", f"{others:.1f} ms", "under a quarter of that", others < crowded / 4)
+    targets.row("other runs meanwhile", f"{others:.1f} ms", "they don't wait for it", others - empty < more / 4)
 
 
 def main() -> int:

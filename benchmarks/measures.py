@@ -90,11 +90,15 @@ def meanwhile(contender: Contender, pause: float) -> Iterator[list[tuple[float, 
         thread.join()
 
 
-def flood(daemon: Daemon, input_mib: int) -> float:
-    """Milliseconds for a run that prints ten times its input."""
-    text = "x" * input_mib * MIB
-    times = [milliseconds(lambda: run(daemon.client, "flood", input={"text": text}, profile="flood")) for _ in range(7)]
-    return statistics.median(times)
+def flood(daemon: Daemon) -> tuple[float, float]:
+    """Milliseconds for a run that prints ten times its input, with 1 MiB and with 10 MiB of it."""
+
+    def once(mib: int) -> float:
+        text = "x" * mib * MIB
+        return milliseconds(lambda: run(daemon.client, "flood", input={"text": text}, profile="flood"))
+
+    small, large = map(statistics.median, zip(*[(once(1), once(10)) for _ in range(9)], strict=True))
+    return small, large
 
 
 def growth_mb(daemon: Daemon, contender: Contender) -> float:

@@ -5,14 +5,17 @@ Each message on the channel is one line: a word, a space and a JSON value.
 
 from __future__ import annotations
 
+import _socket
 import asyncio
 import atexit
+import fcntl
 import functools
 import gc
-import importlib.util
+import importlib
 import io
 import json
 import os
+import select
 import sys
 import threading
 import traceback
@@ -79,15 +82,28 @@ def main(job: dict[str, Any], sock: packets.Socket) -> NoReturn:
 
 
 def rehearse() -> None:
-    """In a template: do once what every run does for the first time, such as lazy imports and filling caches."""
+    """In a template: do once what every run would do for the first time, and make the loop that they inherit."""
     importlib.import_module("concurrent.futures.thread")
-    asyncio.run(asyncio.sleep(0))
+    _event_loop().run_until_complete(asyncio.sleep(0))
     values.to_json(json.loads(b"{}"))
 
 
 def prepare() -> None:
-    """In a worker that was forked ahead: do what it can while it waits for a job."""
-    _event_loop()
+    """In a forked worker, which has closed all that it inherited: give its loop descriptors of its own.
+
+    A new loop would do too, and copy 150 pages to make.
+    """
+    loop: Any = _event_loop()
+    wanted = (loop._selector.fileno(), loop._ssock.fileno(), loop._csock.fileno())
+    poll, pair = select.epoll(), _socket.socketpair()
+    made = [fcntl.fcntl(one.fileno(), fcntl.F_DUPFD, max(wanted) + 1) for one in (poll, *pair)]
+    for one in (poll, *pair):
+        one.close()
+    for fd, number in zip(made, wanted):
+        os.set_blocking(fd, False)
+        os.dup2(fd, number, inheritable=False)
+        os.close(fd)
+    loop._selector._selector.register(wanted[1], select.EPOLLIN)
 
 
 @functools.cache
@@ -116,10 +132,11 @@ def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
 
 
 def _load(path: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location("handler", path)
-    assert spec and spec.loader
-    module = sys.modules["handler"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = sys.modules["handler"] = ModuleType("handler")
+    module.__file__ = path
+    with open(path, "rb", buffering=0) as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    exec(code, vars(module))
     return module
 
 

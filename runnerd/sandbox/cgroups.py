@@ -100,7 +100,7 @@ class Subtree:
         return cls(path)
 
     def add(self) -> Cgroup:
-        self._dying -= set(filter(_removed, self._dying))
+        self._dying -= {path for path in self._dying if _removed(path)}
         return Cgroup(self._path / f"run-{next(self._numbers)}", self._dying)
 
 

@@ -10,6 +10,7 @@ import trio
 
 from runnerd import beneath
 from runnerd.guest import packets
+from runnerd.locks import taken
 from runnerd.sandbox import child
 from runnerd.sandbox.mounts import Bind, sealed
 from runnerd.sandbox.sandbox import START_SEC, Unavailable, identity, packet_pair
@@ -25,7 +26,7 @@ class Mounter:
     async def detach(self, binds: Sequence[Bind]) -> list[int]:
         """A detached mount for each, which the caller closes."""
         order = {"binds": [(b.source, identity(b.fd), b.writable) for b in binds if b.fd is not None]}
-        async with self._lock:
+        async with taken(self._lock):
             try:
                 return await self._ask(order)
             except Unavailable:  # it died, or the host has mounted something that its namespace lacks

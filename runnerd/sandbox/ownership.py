@@ -33,10 +33,11 @@ def let_in(account: Account, folder: int, name: str, found: os.stat_result) -> o
 
 def give_back_to_root(account: Account, workspace: int) -> None:
     """Undo `let_in`, also for what the skill has made."""
-    for _, folder, name, _ in tree.walk(workspace):
-        with suppress(OSError), beneath.held(_open_plain(folder, name)) as fd:
-            if os.fstat(fd).st_uid == account[0]:
-                os.chown(beneath.path_of(fd), 0, -1)  # this also clears set-id bits
+    for _, folder, entries in tree.walk(workspace):
+        for name, _ in entries:
+            with suppress(OSError), beneath.held(_open_plain(folder, name)) as fd:
+                if os.fstat(fd).st_uid == account[0]:
+                    os.chown(beneath.path_of(fd), 0, -1)  # this also clears set-id bits
     os.fchown(workspace, 0, -1)
 
 

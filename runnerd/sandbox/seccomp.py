@@ -8,6 +8,7 @@ import functools
 import os
 import socket
 import termios
+from contextlib import suppress
 
 ALLOWED = {
     "files and folders": """
@@ -107,6 +108,9 @@ def compile_filter(*, cgroup: bool, architecture: str = "NATIVE") -> bytes:
         rules.add_arch(getattr(seccomp.Arch, architecture))
         rules.remove_arch(seccomp.Arch.NATIVE)
     rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
+
+    with suppress(OSError):  # a search tree, which is quicker to load and to run; since libseccomp 2.5
+        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
 
     def add(action: int, names: str, *conditions: object) -> None:
         for name in names.split():

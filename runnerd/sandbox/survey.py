@@ -15,7 +15,7 @@ from runnerd.sandbox import ownership, tree
 MAX_ENTRIES = 250_000  # bounds a survey's time and memory
 MAX_ARTIFACTS = 1000
 MAX_PATH = 2048
-_BLOCK = 4096  # what any entry counts as at least, so that empty files aren't free
+_LEAST_BLOCKS = 8  # of 512 bytes: what any entry counts as, so that empty files aren't free
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _READABLE = stat.S_IRUSR | stat.S_IRGRP  # a host under another uid reads artifacts through the group
 
@@ -25,7 +25,7 @@ class Survey:
     size: int = 0
     entries: int = 0
     largest_file: int = 0
-    stamps: dict[int, int] = field(default_factory=dict)
+    stamps: set[int] = field(default_factory=set)
     artifacts: list[Artifact] = field(default_factory=list)
     unlisted: int = 0
 
@@ -33,62 +33,69 @@ class Survey:
     def overfull(self) -> bool:
         return self.entries > MAX_ENTRIES
 
-    def _walk(self, *roots: int) -> Generator[tuple[int, tree.Entry], None, None]:
+    def _walk(self, workspace: int, home: int | None) -> Generator[tuple[int, tree.Batch], None, None]:
         linked: set[int] = set()
-        for root in roots:
-            for entry in tree.walk(root):
-                found = entry[3]
-                self.entries += 1
+        for root in (workspace,) if home is None else (workspace, home):
+            for batch in tree.walk(root):
+                self.entries += len(batch[2])
                 if self.overfull:
                     return
-                self.size += _BLOCK if found.st_ino in linked else max(found.st_blocks * 512, _BLOCK)
-                if found.st_nlink > 1:
-                    linked.add(found.st_ino)
-                yield root, entry
+                blocks = 0
+                for _, found in batch[2]:
+                    if found.st_nlink == 1 or found.st_ino not in linked:
+                        blocks += found.st_blocks if found.st_blocks > _LEAST_BLOCKS else _LEAST_BLOCKS
+                        if found.st_nlink > 1:
+                            linked.add(found.st_ino)
+                    else:
+                        blocks += _LEAST_BLOCKS
+                self.size += blocks * 512
+                yield root, batch
+
+    def _add_artifact(self, folder: tree.Folder, name: str, size: int) -> None:
+        has_room = len(self.artifacts) < MAX_ARTIFACTS and folder.length + len(name) <= MAX_PATH
+        if has_room and (path := folder.path(name)) == printable(path):
+            self.artifacts.append(Artifact(path, size, mime_of(name)))
+        else:
+            self.unlisted += 1
 
 
-async def before(workspace: int, home: int, account: ownership.Account | None) -> Survey:
+async def before(workspace: int, home: int | None, account: ownership.Account | None) -> Survey:
     """Remember every file. With an `account`, also let it use them."""
     survey = Survey()
 
-    def steps() -> Generator[None, None, None]:
+    def steps() -> tree.Steps:
         if account:
             ownership.let_in(account, workspace, ".", os.fstat(workspace))
-        for root, (folder, fd, name, found) in survey._walk(workspace, home):
-            if account:
-                found = ownership.let_in(account, fd, name, found)
-            if stat.S_ISREG(found.st_mode):
-                survey.largest_file = max(survey.largest_file, found.st_size)
-                if root == workspace:
-                    survey.stamps[hash((folder.key, name))] = _stamp(found)
-            yield
+        for _, (folder, fd, entries) in survey._walk(workspace, home):
+            if account and any(found.st_uid != account[0] for _, found in entries):
+                entries = [(name, ownership.let_in(account, fd, name, found)) for name, found in entries]
+            survey.largest_file = max([survey.largest_file, *[found.st_size for _, found in entries]])
+            survey.stamps.update(_stamps(folder, entries))
+            yield len(entries)
 
     await tree.finish(steps())
     return survey
 
 
-async def during(workspace: int, home: int) -> Survey:
+async def during(workspace: int, home: int | None) -> Survey:
     survey = Survey()
-    await tree.finish(None for _ in survey._walk(workspace, home))
+    await tree.finish(len(entries) for _, (_, _, entries) in survey._walk(workspace, home))
     return survey
 
 
-async def after(workspace: int, home: int, earlier: Survey) -> Survey:
+async def after(workspace: int, home: int | None, earlier: Survey) -> Survey:
     """List the files that are new or changed, and take the set-id bits off them."""
     survey = Survey()
 
-    def steps() -> Generator[None, None, None]:
-        for root, (folder, fd, name, found) in survey._walk(workspace, home):
-            if stat.S_ISREG(found.st_mode) and earlier.stamps.get(hash((folder.key, name))) != _stamp(found):
-                if found.st_mode & _SET_ID or found.st_mode & _READABLE != _READABLE:
-                    _make_plain(fd, name)
-                if root == workspace:
-                    listed = len(survey.artifacts) < MAX_ARTIFACTS and folder.length + len(name) <= MAX_PATH
-                    if listed and (path := folder.path(name)) == printable(path):
-                        survey.artifacts.append(Artifact(path, found.st_size, mime_of(name)))
-                    else:
-                        survey.unlisted += 1
-            yield
+    def steps() -> tree.Steps:
+        for root, (folder, fd, entries) in survey._walk(workspace, home):
+            for (name, found), stamp in zip(entries, _stamps(folder, entries), strict=True):
+                if stamp not in earlier.stamps and stat.S_ISREG(found.st_mode):
+                    if found.st_mode & _SET_ID or found.st_mode & _READABLE != _READABLE:
+                        _make_plain(fd, name)
+                    if root == workspace:
+                        survey._add_artifact(folder, name, found.st_size)
+            yield len(entries)
 
     await tree.finish(steps())
     survey.artifacts.sort(key=lambda artifact: artifact.path)
@@ -104,6 +111,6 @@ def _make_plain(folder: int, name: str) -> None:
         os.chmod(beneath.path_of(fd), stat.S_IMODE(os.fstat(fd).st_mode) & ~_SET_ID | _READABLE)
 
 
-def _stamp(found: os.stat_result) -> int:
-    # A skill can set mtime back, but not ctime.
-    return hash((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
+def _stamps(folder: tree.Folder, entries: list[tuple[str, os.stat_result]]) -> list[int]:
+    """By ctime, which a skill can't set back as it can mtime."""
+    return [hash((folder.key, name, found.st_ino, found.st_size, found.st_ctime_ns)) for name, found in entries]

@@ -16,7 +16,8 @@ import trio
 from runnerd import beneath
 
 # Most workspaces have a few files, and a thread would cost more than their walk.
-_STEPS_WITHOUT_A_THREAD = 32
+_ENTRIES_WITHOUT_A_THREAD = 64
+_BATCH = 128
 
 
 @dataclass(slots=True)
@@ -36,11 +37,14 @@ class Folder:
         return "/".join(reversed(names))
 
 
-# The folder, a descriptor of it that is good until the next step, and a name in it with its status.
-Entry = tuple[Folder, int, str, os.stat_result]
+# A folder, a descriptor of it that is good until the next step, and some of its names with their status.
+Batch = tuple[Folder, int, list[tuple[str, os.stat_result]]]
 
 
-def walk(root: int, *, writable: bool = False) -> Generator[Entry, None, None]:
+Steps = Generator[int, None, None]  # how many entries each step dealt with
+
+
+def walk(root: int, *, writable: bool = False) -> Generator[Batch, None, None]:
     """Everything below `root`; a folder comes after its content. What vanishes meanwhile is passed over."""
     fd = open_folder(root, None)
     try:
@@ -63,17 +67,18 @@ def walk(root: int, *, writable: bool = False) -> Generator[Entry, None, None]:
                 os.close(fd)
                 fd = outer
                 if here is left.parent:
-                    yield here, fd, left.name, left.found
+                    yield here, fd, [(left.name, left.found)]
     finally:
         os.close(fd)
 
 
-def removal(root: int) -> Generator[None, None, None]:
+def removal(root: int) -> Steps:
     """The steps that empty a folder. What a running skill adds meanwhile may stay."""
-    for _, fd, name, found in walk(root, writable=True):
-        with suppress(OSError):
-            (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(name, dir_fd=fd)
-        yield
+    for _, fd, entries in walk(root, writable=True):
+        for name, found in entries:
+            with suppress(OSError):
+                (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(name, dir_fd=fd)
+        yield len(entries)
 
 
 def open_folder(parent: int, name: str | None, *, writable: bool = False) -> int:
@@ -87,17 +92,19 @@ def open_folder(parent: int, name: str | None, *, writable: bool = False) -> int
         return os.open(beneath.path_of(fd), beneath.FOLDER)
 
 
-def _list(folder: Folder, fd: int) -> Iterator[Entry]:
-    with suppress(FileNotFoundError, PermissionError), os.scandir(fd) as entries:
-        for entry in entries:
-            try:
-                found = entry.stat(follow_symlinks=False)
-            except FileNotFoundError:
-                continue
-            if stat.S_ISDIR(found.st_mode):
-                folder.pending.append(entry.name)
-            else:
-                yield folder, fd, entry.name, found
+def _list(folder: Folder, fd: int) -> Iterator[Batch]:
+    with suppress(FileNotFoundError, PermissionError), os.scandir(fd) as scan:
+        while entries := list(islice(scan, _BATCH)):
+            batch = []
+            for entry in entries:
+                try:
+                    if entry.is_dir(follow_symlinks=False):
+                        folder.pending.append(entry.name)
+                    else:
+                        batch.append((entry.name, entry.stat(follow_symlinks=False)))
+                except FileNotFoundError:
+                    continue
+            yield folder, fd, batch
 
 
 def _up(root: int, folder: Folder, fd: int) -> tuple[Folder, int]:
@@ -115,13 +122,17 @@ def _up(root: int, folder: Folder, fd: int) -> tuple[Folder, int]:
     return folder, open_folder(root, None)
 
 
-async def finish(steps: Generator[None, None, None]) -> None:
+async def finish(steps: Steps) -> None:
     """Take a walk's steps without holding up other runs."""
 
     def rest() -> None:
-        while list(islice(steps, 256)):
-            trio.from_thread.check_cancelled()
+        for number, _ in enumerate(steps):
+            if number % 16 == 0:
+                trio.from_thread.check_cancelled()
 
     with closing(steps):
-        if len(list(islice(steps, _STEPS_WITHOUT_A_THREAD))) == _STEPS_WITHOUT_A_THREAD:
-            await trio.to_thread.run_sync(rest)
+        allowance = _ENTRIES_WITHOUT_A_THREAD
+        for entries in steps:
+            allowance -= entries + 4  # opening a folder costs about as much as this many
+            if allowance < 0:
+                await trio.to_thread.run_sync(rest)

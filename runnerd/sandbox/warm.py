@@ -59,6 +59,10 @@ class _Template:
                 await sandbox.aclose()
 
     async def _take(self) -> Sandbox:
+        with suppress(trio.WouldBlock, trio.EndOfChannel):
+            if not (spare := self._spares.receive_nowait()).is_gone():
+                return spare
+            await spare.aclose()
         async for spare in self._spares:
             if not spare.is_gone():
                 return spare

@@ -13,6 +13,7 @@ import structlog
 import trio
 
 from runnerd.contract import rpc
+from runnerd.locks import taken
 from runnerd.runs.run import Run
 from runnerd.server.lines import Budget, Lines
 
@@ -56,12 +57,8 @@ class Connection:
 
     async def send(self, line: bytes) -> None:
         """Returns when the kernel has taken the line, or the client is gone."""
-        rest = memoryview(line)
-        if self._sending.locked():
-            await self._sending.acquire()
-        else:
-            self._sending.acquire_nowait()  # nearly always the line fits at once, and needs no turn of the event loop
-        try:
+        async with taken(self._sending):
+            rest = memoryview(line)
             while rest and not self.gone:
                 try:
                     rest = rest[self._sock.send(rest) :]
@@ -69,8 +66,6 @@ class Connection:
                     await self._wait_for_room()
                 except OSError:
                     self.abandon()
-        finally:
-            self._sending.release()
 
     async def _wait_for_room(self) -> None:
         unread = self._unread()

@@ -133,10 +133,10 @@ def test_artifacts_are_capped(jail):
 def test_a_walk_stays_inside_when_a_folder_is_moved_out_from_under_it(tmp_path):
     write(tmp_path, {"root/a/b/inner": "", "root/a/c/inner": "", "outside/b/secret": "", "outside/c/secret": ""})
     fd, seen = os.open(tmp_path / "root", os.O_RDONLY), []
-    for folder, _, name, _ in tree.walk(fd):
-        if not seen:
+    for folder, _, entries in tree.walk(fd):
+        if entries and not seen:
             (tmp_path / "root" / folder.path()).rename(tmp_path / "outside" / "moved")
-        seen.append(name)
+        seen += [name for name, _ in entries]
     os.close(fd)
     assert (seen.count("inner"), seen.count("secret")) == (2, 0)
 
