@@ -27,7 +27,8 @@ def lab():
     with open_lab(max_concurrent=8) as opened:
         yield opened
         assert opened.daemon.process.poll() is None
-        assert not [line for line in opened.daemon.log() if line["level"] == "error"]
+        errors = [line.get("exception", str(line)) for line in opened.daemon.log() if line["level"] == "error"]
+        assert not errors, "\n".join(errors)
 
 
 @pytest.fixture(params=LAUNCHERS)

@@ -17,7 +17,6 @@ MAX_ARTIFACTS = 1000
 MAX_PATH = 2048
 _LEAST_BLOCKS = 8  # of 512 bytes: what any entry counts as, so that empty files aren't free
 _SET_ID = stat.S_ISUID | stat.S_ISGID
-_READABLE = stat.S_IRUSR | stat.S_IRGRP  # a host under another uid reads artifacts through the group
 
 
 @dataclass
@@ -85,15 +84,15 @@ async def during(workspace: int, home: int | None) -> Survey:
 
 async def after(workspace: int, home: int | None, earlier: Survey) -> Survey:
     """List the files that are new or changed, and take the set-id bits off them."""
+    shared = bool(os.fstat(workspace).st_mode & stat.S_ISGID)  # with a host, through the group
     survey = Survey()
 
     def steps() -> tree.Steps:
         for root, (folder, fd, entries) in survey._walk(workspace, home):
             for (name, found), stamp in zip(entries, _stamps(folder, entries), strict=True):
-                if stamp not in earlier.stamps and stat.S_ISREG(found.st_mode):
-                    if found.st_mode & _SET_ID or found.st_mode & _READABLE != _READABLE:
-                        _make_plain(fd, name)
-                    if root == workspace:
+                if stamp not in earlier.stamps:
+                    _mend_mode(fd, name, found, shared=shared and root == workspace)
+                    if root == workspace and stat.S_ISREG(found.st_mode):
                         survey._add_artifact(folder, name, found.st_size)
             yield len(entries)
 
@@ -106,9 +105,15 @@ def mime_of(name: str) -> str:
     return mimetypes.guess_type("file" + os.path.splitext(name)[1])[0] or "application/octet-stream"
 
 
-def _make_plain(folder: int, name: str) -> None:
-    with suppress(OSError), beneath.held(beneath.open_file(folder, name, os.O_PATH, links=False)) as fd:
-        os.chmod(beneath.path_of(fd), stat.S_IMODE(os.fstat(fd).st_mode) & ~_SET_ID | _READABLE)
+def _mend_mode(folder: int, name: str, found: os.stat_result, *, shared: bool) -> None:
+    def mended(mode: int) -> int:
+        if stat.S_ISREG(mode):
+            return mode & ~_SET_ID | (0o440 if shared else 0o400)
+        return mode | 0o070 if shared and stat.S_ISDIR(mode) else mode
+
+    if mended(found.st_mode) != found.st_mode:
+        with suppress(OSError), beneath.held(beneath.open_path(folder, name, os.O_PATH, links=False)) as fd:
+            os.chmod(beneath.path_of(fd), stat.S_IMODE(mended(os.fstat(fd).st_mode)))
 
 
 def _stamps(folder: tree.Folder, entries: list[tuple[str, os.stat_result]]) -> list[int]:

@@ -42,7 +42,7 @@ def test_no_state_of_the_interpreter_is_left(jail):
 
 
 def test_an_earlier_runs_secret_is_not_in_a_later_runs_memory(jail):
-    secret = f"hush-{os.urandom(8).hex()}"
+    secret = f"mute-{os.urandom(8).hex()}"
     for _ in range(4):
         jail.python("pass", env={"TOKEN": secret}, input={"a": secret}, context={"role_id": secret})
     body = """
@@ -51,7 +51,7 @@ def test_an_earlier_runs_secret_is_not_in_a_later_runs_memory(jail):
             for line in open("/proc/self/maps").read().splitlines():
                 start, end = (int(address, 16) for address in line.split()[0].split("-"))
                 if line.split()[1].startswith("rw"):
-                    found += len(re.findall(rb"hush-[0-9a-f]{16}", os.pread(memory.fileno(), end - start, start)))
+                    found += len(re.findall(rb"mute-[0-9a-f]{16}", os.pread(memory.fileno(), end - start, start)))
         return found
     """
     name = jail.handler(body, "import re")

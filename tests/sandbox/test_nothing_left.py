@@ -173,3 +173,10 @@ def test_with_an_old_bwrap_tmp_is_still_bounded(tmp_path, launcher):
         source = "for n in 1 2 3 4; do head -c 40M /dev/zero >/tmp/$n; done; sleep 20"
         result = lab.using(launcher).shell(source, limits={"memory_mb": 64}, context=lab.workspace()[0])
     assert ending(result) == ("killed", "memory")
+
+
+def test_in_a_workspace_that_is_shared_through_its_group_the_host_can_reach_every_artifact(lab):
+    context, workspace = lab.workspace()
+    workspace.chmod(0o2770)
+    lab.shell("umask 077; mkdir a; touch a/b", context=context)
+    assert [(workspace / path).stat().st_mode & 0o777 for path in ("a", "a/b")] == [0o770, 0o640]
