@@ -9,22 +9,45 @@ if TYPE_CHECKING:
     from runnerd.client.asynchronous import AsyncClient, AsyncRunStream
     from runnerd.client.blocking import Client, RunStream
     from runnerd.client.connections import DaemonUnavailable
-    from runnerd.contract.messages import Artifact, DaemonStatus, Event, Explanation, RunResult, Usage
+    from runnerd.contract.messages import (
+        Artifact,
+        Chunk,
+        DaemonStatus,
+        Event,
+        Explanation,
+        FileList,
+        Installed,
+        LoadedSkill,
+        Problem,
+        RunResult,
+        SkillLine,
+        SkillList,
+        Usage,
+        Written,
+    )
     from runnerd.contract.rpc import RpcError
 
 __all__ = [
     "Artifact",
     "AsyncClient",
     "AsyncRunStream",
+    "Chunk",
     "Client",
     "DaemonStatus",
     "DaemonUnavailable",
     "Event",
     "Explanation",
+    "FileList",
+    "Installed",
+    "LoadedSkill",
+    "Problem",
     "RpcError",
     "RunResult",
     "RunStream",
+    "SkillLine",
+    "SkillList",
     "Usage",
+    "Written",
     "__version__",
 ]
 

@@ -16,6 +16,8 @@ from runnerd.contract.version import __version__
 COMMANDS = {
     "run": "run a skill in the sandbox",
     "serve": "start the daemon",
+    "list": "list the skills, or search them",
+    "show": "print a skill's instructions, or one of its files",
     "doctor": "check that sandboxes work on this machine",
 }
 

@@ -30,6 +30,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help="a secret variable",
     )
     add("--stdin", metavar="FILE|-", help="a script's standard input, as text")
+    add("--file", metavar="PATH", action="append", default=[], help="copy it into the workspace, as an attachment")
+    add("--with", metavar="PKG", dest="packages", type=values.text, action="append", help="a Python package")
     add("--workspace", metavar="DIR", type=values.text, help="work in this folder; default: a new one, kept")
     add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
     add("--limit", metavar="KEY=N", action="append", default=[], help="such as wall_sec=10")
@@ -43,6 +45,10 @@ def main(options: argparse.Namespace) -> Exit:
     workspace = os.path.realpath(options.workspace) if options.workspace else None
     request = _request(options, workspace)
     with connect.client(options, workspace) as client:
+        if options.file and not options.explain:
+            from runnerd.cli.uploads import with_files
+
+            request["context"] = with_files(client, dict(request["context"] or {}), options.file)
         if options.explain:
             return _explain(client.explain(skill, **request), whole=options.json)
         with client.stream(skill, **request) as stream:
@@ -67,6 +73,7 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
         "args": [os.fsencode(word).decode(errors="replace") for word in options.rest],
         "stdin": values.content("--stdin", options.stdin) if options.stdin else None,
         "env": values.variables(options.env),
+        "packages": options.packages,
         "profile": options.profile,
         "limits": values.pairs(options.limit, "A limit"),
     }

@@ -2,13 +2,26 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 import anyio
 
 from runnerd.client.connections import Address, Connections
-from runnerd.client.exchange import CHUNK, Exchange, RunOptions
-from runnerd.contract.messages import Cancelled, DaemonStatus, Event, Explanation, RunResult
+from runnerd.client.exchange import CHUNK, Context, Exchange, RunOptions
+from runnerd.contract.messages import (
+    Cancelled,
+    Chunk,
+    DaemonStatus,
+    Event,
+    Explanation,
+    FileList,
+    Installed,
+    LoadedSkill,
+    Removed,
+    RunResult,
+    SkillList,
+    Written,
+)
 
 _T = TypeVar("_T")
 
@@ -101,12 +114,48 @@ class AsyncClient:
         """The mounts, limits and variable names that this run would get."""
         return await self._call(Explanation, "explain", {"skill": skill, **options})
 
-    async def cancel(self, run_id: str, *, context: Mapping[str, Any] | None = None) -> bool:
+    async def cancel(self, run_id: str, *, context: Context | None = None) -> bool:
         """False if the run was over already."""
         return (await self._call(Cancelled, "cancel", {"run_id": run_id, "context": context})).cancelled
 
     async def status(self) -> DaemonStatus:
         return await self._call(DaemonStatus, "status", {})
+
+    async def list_skills(
+        self,
+        *,
+        context: Context | None = None,
+        query: str | None = None,
+        format: Literal["openai", "anthropic"] | None = None,
+        limit: int | None = None,
+    ) -> SkillList:
+        params = {"context": context, "query": query, "format": format, "limit": limit}
+        return await self._call(SkillList, "skills.list", params)
+
+    async def load_skill(self, skill: str, *, context: Context | None = None, file: str | None = None) -> LoadedSkill:
+        return await self._call(LoadedSkill, "skills.load", {"skill": skill, "context": context, "file": file})
+
+    async def install_skill(
+        self, skill: str, *, context: Context | None = None, on_event: Callable[[Event], object] | None = None
+    ) -> Installed:
+        """Check a skill that is in the catalogue, and build its packages ahead of its first run."""
+        return await self._call(Installed, "skills.install", {"skill": skill, "context": context}, on_event)
+
+    async def list_files(self, context: Context, path: str = "") -> FileList:
+        return await self._call(FileList, "workspace.list", {"context": context, "path": path})
+
+    async def read_file(self, context: Context, path: str, *, offset: int = 0, length: int | None = None) -> Chunk:
+        params = {"context": context, "path": path, "offset": offset, "length": length}
+        return await self._call(Chunk, "workspace.read", params)
+
+    async def write_file(self, context: Context, path: str, data: bytes, *, offset: int = 0) -> Written:
+        """Offset 0 begins the file anew. One call carries up to 8 MiB."""
+        params = {"context": context, "path": path, "data": data, "offset": offset}
+        return await self._call(Written, "workspace.write", params)
+
+    async def remove_file(self, context: Context, path: str) -> bool:
+        """A file or a folder; "." is the whole workspace, with its skills' homes."""
+        return (await self._call(Removed, "workspace.remove", {"context": context, "path": path})).removed
 
     async def _call(
         self,

@@ -2,11 +2,24 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 from runnerd.client.connections import Address, Connections
-from runnerd.client.exchange import CHUNK, Exchange, RunOptions
-from runnerd.contract.messages import Cancelled, DaemonStatus, Event, Explanation, RunResult
+from runnerd.client.exchange import CHUNK, Context, Exchange, RunOptions
+from runnerd.contract.messages import (
+    Cancelled,
+    Chunk,
+    DaemonStatus,
+    Event,
+    Explanation,
+    FileList,
+    Installed,
+    LoadedSkill,
+    Removed,
+    RunResult,
+    SkillList,
+    Written,
+)
 
 _T = TypeVar("_T")
 
@@ -91,12 +104,48 @@ class Client:
         """The mounts, limits and variable names that this run would get."""
         return self._call(Explanation, "explain", {"skill": skill, **options})
 
-    def cancel(self, run_id: str, *, context: Mapping[str, Any] | None = None) -> bool:
+    def cancel(self, run_id: str, *, context: Context | None = None) -> bool:
         """False if the run was over already."""
         return self._call(Cancelled, "cancel", {"run_id": run_id, "context": context}).cancelled
 
     def status(self) -> DaemonStatus:
         return self._call(DaemonStatus, "status", {})
+
+    def list_skills(
+        self,
+        *,
+        context: Context | None = None,
+        query: str | None = None,
+        format: Literal["openai", "anthropic"] | None = None,
+        limit: int | None = None,
+    ) -> SkillList:
+        params = {"context": context, "query": query, "format": format, "limit": limit}
+        return self._call(SkillList, "skills.list", params)
+
+    def load_skill(self, skill: str, *, context: Context | None = None, file: str | None = None) -> LoadedSkill:
+        return self._call(LoadedSkill, "skills.load", {"skill": skill, "context": context, "file": file})
+
+    def install_skill(
+        self, skill: str, *, context: Context | None = None, on_event: Callable[[Event], object] | None = None
+    ) -> Installed:
+        """Check a skill that is in the catalogue, and build its packages ahead of its first run."""
+        return self._call(Installed, "skills.install", {"skill": skill, "context": context}, on_event)
+
+    def list_files(self, context: Context, path: str = "") -> FileList:
+        return self._call(FileList, "workspace.list", {"context": context, "path": path})
+
+    def read_file(self, context: Context, path: str, *, offset: int = 0, length: int | None = None) -> Chunk:
+        params = {"context": context, "path": path, "offset": offset, "length": length}
+        return self._call(Chunk, "workspace.read", params)
+
+    def write_file(self, context: Context, path: str, data: bytes, *, offset: int = 0) -> Written:
+        """Offset 0 begins the file anew. One call carries up to 8 MiB."""
+        params = {"context": context, "path": path, "data": data, "offset": offset}
+        return self._call(Written, "workspace.write", params)
+
+    def remove_file(self, context: Context, path: str) -> bool:
+        """A file or a folder; "." is the whole workspace, with its skills' homes."""
+        return (self._call(Removed, "workspace.remove", {"context": context, "path": path})).removed
 
     def _call(
         self,

@@ -21,6 +21,7 @@ CHUNK = 256 * 1024
 
 _DATA = (str, Number, NoneType, Mapping, list, tuple, Set, date, time, UUID, Enum, os.PathLike)
 
+Context = Mapping[str, Any]
 _T = TypeVar("_T")
 
 
@@ -33,6 +34,7 @@ class RunOptions(TypedDict, total=False):
     args: Sequence[str] | None
     stdin: str | None
     env: Mapping[str, str] | None
+    packages: Sequence[str] | None
     profile: str | None
     limits: Mapping[str, float] | None
     launcher: LauncherName | None

@@ -1,6 +1,7 @@
 """The variables that a run's context and request become."""
 
 import re
+from collections.abc import Sequence
 
 import msgspec
 
@@ -12,6 +13,7 @@ from runnerd.contract.outcome import Rejected
 MAX_STRING = 128 * 1024
 # Half of what execve takes with the usual 8 MiB stack; the rest is left for the skill's own commands.
 MAX_TOTAL = 2**20
+MAX_VARIABLES = 256  # each is searched for in all that the skill prints
 
 _CONTEXT_ROOM = MAX_STRING - len("SKILL_CONTEXT=\0")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -42,7 +44,7 @@ def context_variable(context: Json) -> tuple[str, list[str]]:
 def llm_variables(given_context: Json) -> dict[str, str]:
     """Each scalar of `_llm_conn` as `MYINC_LLM_<KEY>`."""
     variables = {
-        f"MYINC_LLM_{key.upper()}": value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        f"MYINC_LLM_{key.upper()}": _text(value)
         for key, value in member_object(given_context, "_llm_conn").items()
         if isinstance(value, str | int | float) and _NAME.fullmatch(key)
     }
@@ -50,8 +52,24 @@ def llm_variables(given_context: Json) -> dict[str, str]:
     return variables
 
 
+def configured(names: Sequence[str], context: Json) -> dict[str, str]:
+    """The values that `skill_configs` has for these names, under any letter case. Empty ones count as missing."""
+    configs = member_object(context, "skill_configs")
+    folded = {key.upper(): value for key, value in configs.items()} if names else {}
+    found = {name: configs.get(name, folded.get(name.upper())) for name in names}
+    variables = {name: _text(value) for name, value in found.items() if value is not None and value != ""}
+    _check_strings("invalid_context", "skill_configs", [f"{name}={value}" for name, value in variables.items()])
+    return variables
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
 def check_command(args: list[str], env: dict[str, str]) -> None:
     """Refuse arguments and variables that no program could be started with. Never quotes a value."""
+    if len(env) > MAX_VARIABLES:
+        raise Rejected("invalid_input", f"env can have {MAX_VARIABLES} variables.")
     for name in env:
         if not _NAME.fullmatch(name):
             raise Rejected("invalid_input", "A name in env may have only letters, digits and underscores.")

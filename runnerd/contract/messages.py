@@ -2,12 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Count = Annotated[int, Meta(gt=0, le=2**31)]
+_Path = Annotated[str, Meta(max_length=4096)]
+_Offset = Annotated[int, Meta(ge=0, le=2**62)]
+
+MAX_CHUNK = 8 * 2**20  # in base64 it still fits a line
 
 RunStatus = Literal["ok", "failed", "killed", "rejected"]
 LauncherName = Literal["warm", "fresh"]
@@ -36,6 +40,7 @@ class RunRequest(Params, frozen=True):
     args: list[str] = []
     stdin: str | None = None
     env: dict[str, str] = {}
+    packages: list[str] = []
     profile: Name | None = None
     limits: AskedLimits = AskedLimits()
     launcher: LauncherName | None = None
@@ -44,6 +49,48 @@ class RunRequest(Params, frozen=True):
 class CancelRequest(Params, frozen=True):
     run_id: Name
     context: Json | None = None
+
+
+class ListRequest(Params, frozen=True):
+    context: Json = {}
+    query: str | None = None
+    format: Literal["openai", "anthropic"] | None = None
+    limit: _Count | None = None
+
+
+class LoadRequest(Params, frozen=True):
+    skill: Name
+    context: Json = {}
+    file: _Path | None = None
+
+
+class InstallRequest(Params, frozen=True):
+    skill: Name
+    context: Json = {}
+
+
+class ListFiles(Params, frozen=True):
+    context: Json
+    path: _Path = ""
+
+
+class ReadFile(Params, frozen=True):
+    context: Json
+    path: _Path
+    offset: _Offset = 0
+    length: Annotated[int, Meta(ge=0, le=MAX_CHUNK)] = 2**20
+
+
+class WriteFile(Params, frozen=True):
+    context: Json
+    path: _Path
+    data: bytes
+    offset: _Offset = 0
+
+
+class RemoveFile(Params, frozen=True):
+    context: Json
+    path: _Path
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -117,3 +164,60 @@ class DaemonStatus(Struct, frozen=True):
     running: int
     queued: int
     enforcement: Enforcement
+
+
+class SkillLine(Struct, frozen=True, omit_defaults=True, gc=False):
+    name: str
+    description: str
+    scope: str
+    kind: str
+    category: str = ""
+    cost_tier: str = ""
+    is_async: bool = field(default=False, name="async")
+
+
+class Problem(Struct, frozen=True):
+    path: str
+    message: str
+
+
+class SkillList(Struct, frozen=True, omit_defaults=True):
+    skills: list[SkillLine]
+    problems: list[Problem]
+    tools: list[Json] | None = None
+
+
+class LoadedSkill(Struct, frozen=True):
+    name: str
+    body: str
+    files: list[str]
+    input_schema: Json | None
+    warnings: list[str]
+
+
+class Installed(Struct, frozen=True):
+    skill: str
+    ok: bool
+    reason: str | None = None
+    error: str | None = None
+    packages: list[str] = []
+    warnings: list[str] = []
+
+
+class FileList(Struct, frozen=True):
+    files: list[Artifact]
+    truncated: bool = False
+
+
+class Chunk(Struct, frozen=True):
+    data: bytes
+    eof: bool
+
+
+class Written(Struct, frozen=True):
+    size: int
+    path: str
+
+
+class Removed(Struct, frozen=True):
+    removed: bool

@@ -27,6 +27,7 @@ REASONS: dict[str, tuple[RunStatus, ErrorType]] = {
     "invalid_input": ("rejected", "recoverable"),
     "invalid_context": ("rejected", "recoverable"),
     "invalid_skill": ("rejected", "config"),
+    "missing_config": ("rejected", "config"),
     "missing_dependency": ("rejected", "config"),
     "forbidden": ("rejected", "config"),
     "sandbox_unavailable": ("rejected", "config"),

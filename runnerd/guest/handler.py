@@ -16,6 +16,7 @@ import io
 import json
 import os
 import select
+import site
 import sys
 import threading
 import traceback
@@ -120,6 +121,8 @@ def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
             input_data, context = json.loads(one.read()), json.loads(other.read())
         sys.argv[:] = [job["handler"]]
         sys.path[:0] = job["import_path"]
+        for packages in job["import_path"][1:]:
+            site.addsitedir(packages)  # for its .pth files
         module = _load(job["handler"])
         return "result", loop.run_until_complete(_call(module, input_data, context, channel)), 0
     except SystemExit as request:

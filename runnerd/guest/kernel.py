@@ -108,6 +108,10 @@ def move_mount(tree: int, target: str) -> None:
     _call("move_mount", tree, "", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
 
 
+def syncfs(fd: int) -> None:
+    ctypes.CDLL(None).syncfs(fd)  # this one does wait, so without the GIL
+
+
 def capset_nothing() -> None:
     """Empty the effective, permitted and inheritable sets, and with them the ambient one."""
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))

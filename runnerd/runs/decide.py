@@ -1,5 +1,6 @@
 """Request, skill and profiles to what the run is allowed. Pure, so a refusal needn't wait in the queue."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,9 +10,13 @@ from runnerd.contract import context as contexts
 from runnerd.contract import environment
 from runnerd.contract.messages import AskedLimits, Json, LauncherName, Params, RunRequest
 from runnerd.contract.outcome import Rejected
+from runnerd.contract.secrets import Secrets
 from runnerd.sandbox.profiles import Limits, Profile
 from runnerd.sandbox.workspaces import Workspace, Workspaces
 from runnerd.skills.skill import Skill
+from runnerd.skills.tools import SCRIPT_CALL
+
+_IS_SECRET = re.compile("KEY$|TOKEN$|SECRET|PASSWORD")  # among the variables of `_llm_conn`
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Decision:
     input: Json
     context: Json
     variables: dict[str, str]
+    secrets: Secrets
     workspace: Workspace | None
     profile: Profile
     limits: Limits
@@ -42,6 +48,12 @@ class _TenantsWishes(Params, frozen=True):
 
 def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], workspaces: Workspaces) -> Decision:
     context = contexts.skill_context(request.context)
+    if skill.team_roles is not None and context["team_role"] not in skill.team_roles:
+        allowed = ", ".join(skill.team_roles) or "nobody"
+        raise Rejected(
+            "forbidden", f"'{skill.name}' is for these team roles: {allowed}. The caller's is {context['team_role']}."
+        )
+    request = _with_script_from_input(request, skill)
     input_data, input_warnings = contexts.skill_input(request.input)
     environment.check_command(request.args, request.env)
     tenant = _tenants_wishes(context)
@@ -50,18 +62,47 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
     llm = environment.llm_variables(request.context) if skill.llm and profile.llm != "none" else {}
     if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
         input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
+    own = _declared_variables(request, skill, context) | request.env
     return Decision(
         request,
         skill,
         input_data,
         context,
-        variables=request.env | llm,
+        variables=own | llm,
+        secrets=Secrets([*own.values(), *(value for name, value in llm.items() if _IS_SECRET.search(name))]),
         workspace=workspaces.locate(request.context),
         profile=profile,
         limits=limits,
         launcher="fresh" if "fresh" in (request.launcher, profile.launcher) else "warm",
-        warnings=[*skill.warnings, *input_warnings, *profile_warnings, *limit_warnings],
+        warnings=[*input_warnings, *profile_warnings, *limit_warnings],
     )
+
+
+def _with_script_from_input(request: RunRequest, skill: Skill) -> RunRequest:
+    """A call of an instruction skill's tool has `script`, `args` and `stdin` as its arguments."""
+    if skill.kind != "instructions" or request.script or "script" not in request.input:
+        return request
+    call = {
+        key: value for key, value in request.input.items() if key in SCRIPT_CALL["properties"] and value is not None
+    }
+    try:
+        parsed = msgspec.convert({"skill": request.skill, **call}, RunRequest)
+    except msgspec.ValidationError as error:
+        raise Rejected("invalid_input", f"The input doesn't name a script call: {error}.") from None
+    rest = {key: value for key, value in request.input.items() if key not in SCRIPT_CALL["properties"]}
+    return msgspec.structs.replace(request, input=rest, script=parsed.script, args=parsed.args, stdin=parsed.stdin)
+
+
+def _declared_variables(request: RunRequest, skill: Skill, context: Json) -> dict[str, str]:
+    needs = skill.needs
+    found = environment.configured(needs.required_env + needs.optional_env, context)
+    if missing := [name for name in needs.required_env if not request.env.get(name, found.get(name))]:
+        raise Rejected(
+            "missing_config",
+            f"'{skill.name}' needs {', '.join(missing)}. Set that in the context's skill_configs, "
+            f"or in the request's env (--env {missing[0]}).",
+        )
+    return found
 
 
 def _tenants_wishes(context: Json) -> _TenantsWishes:

@@ -1,4 +1,4 @@
-"""A run's life: find, decide, queue, stage, launch, watch, judge. Whatever happens, it ends in one result."""
+"""A run's life: find, prepare, queue, stage, launch, watch, judge. Whatever happens, it ends in one result."""
 
 from collections import deque
 from collections.abc import AsyncIterator
@@ -9,17 +9,18 @@ import structlog
 import trio
 
 from runnerd.contract import rpc
-from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunRequest, RunResult
+from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunResult
 from runnerd.contract.outcome import Outcome, Rejected, failure
 from runnerd.contract.version import PROTOCOL, __version__
-from runnerd.runs import verdict
-from runnerd.runs.decide import Decision, decide
+from runnerd.runs import cures, verdict
+from runnerd.runs.builds.environments import Environments
+from runnerd.runs.execute import execute
+from runnerd.runs.prepare import Preparer
 from runnerd.runs.queue import Queue
 from runnerd.runs.run import Run
+from runnerd.runs.schemas import Schemas
 from runnerd.runs.site import Site
-from runnerd.runs.stage import Staged, stage
-from runnerd.runs.watch import Watch
-from runnerd.sandbox import survey
+from runnerd.runs.stage import stage
 from runnerd.sandbox.launchers import Launchers
 
 log = structlog.get_logger()
@@ -30,9 +31,12 @@ _MAX_LOGGED = 200
 
 
 class Engine:
-    def __init__(self, site: Site, launchers: Launchers) -> None:
+    def __init__(self, site: Site, nursery: trio.Nursery) -> None:
+        """The nursery holds what outlives a run: templates, builds and schema checkers."""
         self.site = site
-        self.launchers = launchers
+        self.launchers = Launchers(site.confinement)
+        self._schemas = Schemas(nursery)
+        self.preparer = Preparer(site, self._schemas, Environments(site, self.launchers, nursery))
         self._queue = Queue(site.settings.max_concurrent, site.settings.max_queued)
         self._active: dict[str, Run] = {}
         self._finished: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED)
@@ -88,49 +92,37 @@ class Engine:
         _log(run, outcome)
         return run.result(outcome)
 
-    async def decide(self, request: RunRequest) -> Decision:
-        skill = await self.site.catalogue.find(request.skill)
-        return decide(request, skill, self.site.profiles, self.site.workspaces)
-
     async def _live(self, run: Run) -> Outcome:
         async with AsyncExitStack() as held:
             with run.before_launch:
-                decision = await self.decide(run.request)
-                run.skill, run.profile = decision.skill.name, decision.profile.name
+                skill = await self.site.catalogue.find(run.request.skill, run.request.context)
+                run.skill = skill.name
+                run.warnings += skill.warnings
+                prepared = await self.preparer.prepare(run.request, skill)
+                decision = prepared.decision
+                run.profile, run.secrets = decision.profile.name, decision.secrets
                 run.warnings += decision.warnings
+                await self.preparer.build(prepared, run.progress)
                 await held.enter_async_context(self._queue.slot(run, decision.limits.queue_sec))
-                staged = await stage(decision, self.site, held.enter_context(ExitStack()))
+                staged = await stage(prepared, self.site, held.enter_context(ExitStack()))
                 run.warnings += staged.warnings
                 run.workspace_dir = decision.workspace.path if decision.workspace else None
             if run.stop_reason:
                 return verdict.stopped(run.stop_reason)
-            return await self._execute(run, staged)
-
-    async def _execute(self, run: Run, staged: Staged) -> Outcome:
-        async with self.launchers.launch(staged.plan) as (run.launcher, sandbox):
-            evidence = await Watch(run, staged, sandbox).until_gone()
-
-        disk_passed = False
-        if disk := staged.disk:
-            after = await survey.after(disk.workspace, disk.home, disk.before)
-            disk_passed = verdict.grew_too_much(staged.plan.limits, disk.before, after)
-            run.artifacts = after.artifacts
-            if after.unlisted:
-                run.warnings.append(
-                    f"{after.unlisted} new or changed files are not among the artifacts: those are at most "
-                    f"{survey.MAX_ARTIFACTS}, with paths that are UTF-8 and at most {survey.MAX_PATH} long."
-                )
-        return verdict.verdict(evidence, staged.plan.limits, disk_passed=disk_passed)
+            outcome = await execute(run, staged, self.launchers)
+        if outcome.status == "ok" and skill.output_schema is not None and not decision.request.script:
+            return await self._schemas.check_output(skill.output_schema, outcome)
+        return cures.with_cure(outcome, run.stderr)
 
 
 @asynccontextmanager
 async def open_engine(site: Site, *, one_off: bool = False) -> AsyncIterator[Engine]:
     """A `one_off` run gains nothing from a template, and needs no probe: the run itself will tell."""
-    engine = Engine(site, Launchers(site.confinement))
     async with trio.open_nursery() as nursery:
+        engine = Engine(site, nursery)
         if not one_off:
             idle_sec = site.settings.template_idle_sec
-            await engine.launchers.probe(lambda: site.system(site.profiles["default"])[0], idle_sec, nursery)
+            await engine.launchers.probe(lambda: site.system(site.profiles["default"]), idle_sec, nursery)
         yield engine
         nursery.cancel_scope.cancel()
 

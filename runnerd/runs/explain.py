@@ -11,11 +11,13 @@ from runnerd.runs.stage import stage
 
 
 async def explain(engine: Engine, request: RunRequest) -> Explanation:
-    """Runs nothing, but makes the workspace if it is new. Gives variables' names, and never their values."""
+    """Runs and builds nothing, but makes the workspace if it is new. Gives variables' names, and never their values."""
     try:
-        decision = await engine.decide(request)
+        skill = await engine.site.catalogue.find(request.skill, request.context)
+        prepared = await engine.preparer.prepare(request, skill)
+        decision = prepared.decision
         with ExitStack() as descriptors:
-            staged = await stage(decision, engine.site, descriptors)
+            staged = await stage(prepared, engine.site, descriptors)
     except Rejected as rejection:
         return Explanation(rejected=rejection.outcome.reason, envelope=rejection.outcome.envelope)
     plan = staged.plan
@@ -26,5 +28,5 @@ async def explain(engine: Engine, request: RunRequest) -> Explanation:
         limits=msgspec.structs.asdict(plan.limits),
         mounts=[printable(str(mount)) for mount in (*plan.system.mounts, *plan.mounts)],
         variables=sorted(plan.job.env),
-        warnings=[printable(warning) for warning in (*decision.warnings, *staged.warnings)],
+        warnings=[printable(warning) for warning in (*skill.warnings, *decision.warnings, *staged.warnings)],
     )

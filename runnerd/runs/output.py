@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from runnerd.contract import envelope
+from runnerd.contract.secrets import MaskedStream, Secrets
 
 TAIL = 64 * 1024
 _MAX_MESSAGE = 4000
@@ -15,18 +16,16 @@ _MAX_MESSAGE = 4000
 _MAX_LINE = 2 * envelope.MAX_BYTES
 
 
-class Stream:
-    """Decodes across chunks, and keeps the last `keep` bytes."""
+class Tail:
+    """The last `keep` bytes of all that it is given."""
 
-    def __init__(self, keep: int = TAIL) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    def __init__(self, keep: int) -> None:
         self._keep = keep
         self._chunks: deque[bytes] = deque()
         self._kept = 0
         self.size = 0
 
-    def feed(self, data: bytes) -> str:
-        """The text that is complete by now. Empty `data` is the end."""
+    def add(self, data: bytes) -> None:
         self.size += len(data)
         self._kept += len(data)
         if self._chunks and len(self._chunks[-1]) < 4096:  # or single bytes would each cost an object
@@ -35,16 +34,31 @@ class Stream:
             self._chunks.append(data)
         while self._kept - len(self._chunks[0]) >= self._keep:
             self._kept -= len(self._chunks.popleft())
-        return self._decoder.decode(data, final=not data)
 
-    def kept(self) -> bytes:
+    def content(self) -> bytes:
         return b"".join(self._chunks)[-self._keep :]
 
+
+class Stream:
+    """Decodes and masks across chunks, and keeps the end of that text."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._masked = MaskedStream(secrets)
+        self._tail = Tail(TAIL)
+
+    def feed(self, data: bytes, *, final: bool = False) -> str:
+        """The text that is complete by now."""
+        text = self._masked.feed(self._decoder.decode(data, final), final=final)
+        self._tail.add(text.encode())
+        return text
+
+    @property
+    def truncated(self) -> bool:
+        return self._tail.size > TAIL
+
     def tail(self) -> str:
-        data = self.kept()[-TAIL:]
-        if self.size > TAIL:  # don't begin inside a character
-            data = data[:3].lstrip(bytes(range(0x80, 0xC0))) + data[3:]
-        return data.decode(errors="replace")
+        return self._tail.content().decode(errors="ignore")  # it may begin inside a character
 
 
 class Progress(msgspec.Struct, frozen=True, array_like=True):
@@ -65,7 +79,8 @@ class Returned(msgspec.Struct, frozen=True):
 class Channel:
     """Reads the lines that guest/handler.py writes, or that a skill writes in its place."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._line = bytearray()
         self.ending: Returned | Fault | None = None
         self.overflowed = False
@@ -87,10 +102,10 @@ class Channel:
             if word == b"progress":
                 progress = msgspec.convert(envelope.read_value(text), Progress)
                 fraction = None if progress.fraction is None else min(max(progress.fraction, 0.0), 1.0)
-                return Progress(progress.message[:_MAX_MESSAGE], fraction)
+                return Progress(self._cut(progress.message), fraction)
             if word == b"fault":
                 fault = msgspec.convert(envelope.read_value(text), Fault)
-                self.ending = Fault(fault.reason, fault.text[:_MAX_MESSAGE], fault.author)
+                self.ending = Fault(fault.reason, self._cut(fault.text), fault.author)
             elif word == b"result":
                 self.ending = Returned(envelope.read_value(text))
             else:
@@ -98,3 +113,7 @@ class Channel:
         except ValueError as error:
             self.ending = Fault("bad_result", f"The handler's result can't be read: {str(error)[:200]}.")
         return None
+
+    def _cut(self, text: str) -> str:
+        """Masked first, or the cut could leave most of a secret."""
+        return self._secrets.in_text(text)[:_MAX_MESSAGE]

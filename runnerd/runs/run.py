@@ -8,6 +8,7 @@ import trio
 
 from runnerd.contract.messages import Artifact, EventType, Json, LauncherName, RunRequest, RunResult, Usage
 from runnerd.contract.outcome import Outcome, printable
+from runnerd.contract.secrets import Secrets
 
 Listener = Callable[[Json], Awaitable[None]]
 
@@ -25,6 +26,7 @@ class Run:
 
         # Filled in as the run gets that far.
         self.skill = request.skill
+        self.secrets = Secrets()
         self.profile: str | None = None
         self.launcher: LauncherName | None = None
         self.workspace_dir: str | None = None
@@ -47,13 +49,16 @@ class Run:
         with trio.CancelScope(shield=True):  # a cancelled send would leave a gap in `seq`
             await self._listener({"run_id": self.id, "seq": self._seq, "type": type_, **members})
 
+    async def progress(self, message: str) -> None:
+        await self.emit("progress", message=message)
+
     def result(self, outcome: Outcome) -> RunResult:
         return RunResult(
             run_id=self.id,
             skill=self.skill,
             status=outcome.status,
             reason=outcome.reason,
-            envelope=outcome.envelope,
+            envelope=self.secrets.in_envelope(outcome.envelope),
             exit_code=self.exit_code,
             stdout=self.stdout,
             stderr=self.stderr,
@@ -62,5 +67,5 @@ class Run:
             usage=self.usage,
             workspace_dir=self.workspace_dir,
             launcher=self.launcher,
-            warnings=[printable(warning) for warning in self.warnings],
+            warnings=[printable(self.secrets.in_value(warning)) for warning in self.warnings],
         )

@@ -9,6 +9,7 @@ from runnerd import places
 from runnerd.contract.messages import Params
 
 Positive = Annotated[int, Meta(gt=0)]
+_Url = Annotated[str, Meta(pattern=r"^https?://\S+$")]
 
 
 class Settings(Params, frozen=True, kw_only=True):
@@ -22,6 +23,9 @@ class Settings(Params, frozen=True, kw_only=True):
     max_concurrent: Positive = field(default_factory=lambda: 4 * len(os.sched_getaffinity(0)))
     max_queued: Annotated[int, Meta(ge=0)] = 1024
     template_idle_sec: Annotated[float, Meta(gt=0)] = 600
+    builds: bool = True
+    python_index: _Url | None = None
+    npm_registry: _Url | None = None
     run_as: str = "nobody"
     cgroups: Literal["auto", "required", "never"] = "auto"
 

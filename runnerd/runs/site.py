@@ -42,20 +42,26 @@ class Site:
             self.workspaces.root,
             *hidden,
         ]
-        self._systems: dict[str, tuple[System, list[Mask]]] = {}
+        self.has_cgroups = bool(cgroups)
+        self._systems: dict[str, System] = {}
+        self._masks: dict[System, list[Mask]] = {}
 
-    def system(self, profile: Profile) -> tuple[System, list[Mask]]:
-        """A profile's system mounts, and the masks that keep the daemon's own folders out of them."""
+    def system(self, profile: Profile) -> System:
         if profile.name not in self._systems:
             try:
-                system = system_of(profile, seccomp.compile_filter(cgroup=bool(self.confinement.cgroups)))
+                self._systems[profile.name] = system_of(profile, seccomp.compile_filter(cgroup=self.has_cgroups))
             except seccomp.SeccompUnavailable as error:
                 raise Unavailable(f"No seccomp filter can be built: {error}") from None
+        return self._systems[profile.name]
+
+    def masks(self, system: System) -> list[Mask]:
+        """What keeps the daemon's own folders out of a system's mounts."""
+        if system not in self._masks:
             for folder in (self.settings.state, self.workspaces.root):
                 if system.shown_at(os.path.realpath(folder)):  # what doesn't exist yet can't be masked
                     os.makedirs(folder, 0o770, exist_ok=True)
-            self._systems[profile.name] = system, plan.masks(system, self._private)
-        return self._systems[profile.name]
+            self._masks[system] = plan.masks(system, self._private)
+        return self._masks[system]
 
 
 def _account(name: str) -> Account | None:

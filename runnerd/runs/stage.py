@@ -1,144 +1,110 @@
-"""From a decision to a launch plan: opens the skill, the workspace and the attachments."""
+"""From a prepared run to a launch plan: opens the skill, its packages, the workspace and the attachments."""
 
 import os
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
 
 import msgspec
 
-from runnerd import beneath
 from runnerd.contract import environment
 from runnerd.contract.outcome import Rejected
 from runnerd.guest import layout
+from runnerd.runs import command
+from runnerd.runs.builds.recipes import NODE_MODULES, PYTHON_PACKAGES
+from runnerd.runs.cures import missing_program
 from runnerd.runs.decide import Decision
+from runnerd.runs.prepare import Prepared
 from runnerd.runs.site import Site
+from runnerd.runs.watch import Disk, Staged
 from runnerd.sandbox import attachments, ownership, plan, survey
 from runnerd.sandbox.mounts import Bind, File
 from runnerd.sandbox.system import HOME, System
-from runnerd.skills import interpreters
-from runnerd.skills.skill import HANDLER
+from runnerd.sandbox.workspaces import Workspace
+
+_PROGRAMS_IN = {PYTHON_PACKAGES: "bin", NODE_MODULES: ".bin"}
 
 
-@dataclass(frozen=True)
-class Disk:
-    """The folders on disk that a run may write, and what was in them."""
-
-    workspace: int
-    home: int
-    before: survey.Survey
-
-
-@dataclass(frozen=True)
-class Staged:
-    plan: plan.LaunchPlan
-    disk: Disk | None
-    warnings: list[str]
-
-
-async def stage(decision: Decision, site: Site, descriptors: ExitStack) -> Staged:
+async def stage(prepared: Prepared, site: Site, descriptors: ExitStack) -> Staged:
     """What is opened stays open until `descriptors` closes, so that no path has to be trusted twice."""
-    limits, account = decision.limits, site.confinement.account
-    system, masks = site.system(decision.profile)
-    skill = _open_skill(decision, account, descriptors)
-    argv = [] if decision.runs_handler else _command(decision, skill, system)
-    mounts = [*masks, *plan.private_mounts(limits, site.cores, scratch=not decision.workspace), skill]
-    context = decision.context
-    variables = plan.system_variables(system, limits, site.cores) | decision.variables
+
+    def hold(fd: int) -> int:
+        descriptors.callback(os.close, fd)
+        return fd
+
+    decision = prepared.decision
+    limits, context, workspace, place = decision.limits, decision.context, decision.workspace, decision.skill.place
+    system = site.system(decision.profile)
+    skill = Bind(f"{plan.SKILLS}/{place.folder_name}", place.path, fd=hold(command.open_skill(decision.skill)))
+    packages = [
+        Bind(wanted.target, path, fd=hold(os.open(path, os.O_PATH)) if os.path.isdir(path) else None)
+        for wanted, path in prepared.environments.items()
+    ]
+    argv = _argv(prepared, skill, packages, system)
+    mounts = [*site.masks(system), *plan.private_mounts(limits, site.cores, scratch=not workspace), skill, *packages]
+    variables = plan.system_variables(system, limits, site.cores) | _search_paths(skill, packages, system)
+    variables |= decision.variables
 
     disk = None
-    if workspace := decision.workspace:
+    if workspace:
         plan.check_workspace(workspace.path, system, mounts)
-        folder = descriptors.enter_context(beneath.held(workspace.open()))
-        homes = site.workspaces.home(workspace, decision.skill.place.path)
-        home = descriptors.enter_context(beneath.held(homes.open()))
-        if account:
-            ownership.let_in(account, home, ".", os.fstat(home))
-        mounts += [Bind(workspace.path, workspace.path, True, folder), Bind(HOME, homes.path, True, home)]
+        home = site.workspaces.home(workspace, place.path)
+        disk = await _disk(workspace, hold(workspace.open()), hold(home.open()), site)
+        mounts += [Bind(workspace.path, workspace.path, True, disk.workspace), Bind(HOME, home.path, True, disk.home)]
         context["workspace_dir"] = variables["SKILL_WORKSPACE"] = workspace.path
-        disk = Disk(folder, home, await survey.before(folder, home, site.account_to_let_in))
-        if disk.before.overfull:
-            raise Rejected("invalid_context", f"The workspace has over {survey.MAX_ENTRIES} files. Remove some.")
 
     own = (workspace.path, disk.workspace) if workspace and disk else None
-    attached, warnings = attachments.attach(
-        context["attachments"], own, site.settings.attachments, account, descriptors
-    )
+    roots, account = site.settings.attachments, site.confinement.account
+    attached, warnings = attachments.attach(context["attachments"], own, roots, account, descriptors)
     variables["SKILL_CONTEXT"], context_warnings = environment.context_variable(context)
     variables |= {"SKILL_CONTEXT_FILE": layout.CONTEXT, "SKILL_DIR": skill.target}
-    mounts += [
-        *attached,
-        File(layout.CONTEXT, msgspec.json.encode(context)),
-        File(layout.STDIN, _stdin(decision)),
-    ]
+    mounts += [*attached, File(layout.CONTEXT, msgspec.json.encode(context)), File(layout.STDIN, _stdin(decision))]
 
     job = plan.Job(
         argv=argv,
-        handler=f"{skill.target}/{HANDLER}",
-        import_path=[skill.target],
+        handler=f"{skill.target}/{prepared.script.path}",
+        import_path=[skill.target, *(bind.target for bind in packages if bind.target == PYTHON_PACKAGES)],
         cwd=workspace.path if workspace else plan.SCRATCH,
         env=variables,
-        rlimits=plan.rlimits(limits, disk.before.largest_file if disk else 0, cgroup=bool(site.confinement.cgroups)),
+        rlimits=plan.rlimits(limits, disk.before.largest_file if disk else 0, cgroup=site.has_cgroups),
     )
-    return Staged(
-        plan.LaunchPlan(system, tuple(mounts), job, limits, decision.launcher),
-        disk,
-        warnings + context_warnings,
-    )
+    launch = plan.LaunchPlan(system, tuple(mounts), job, limits, decision.launcher)
+    return Staged(launch, disk, warnings + context_warnings, decision.secrets)
 
 
-def _open_skill(decision: Decision, account: ownership.Account | None, descriptors: ExitStack) -> Bind:
-    place = decision.skill.place
-    try:
-        fd = descriptors.enter_context(beneath.held(place.open()))
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        raise Rejected("invalid_skill", f"The skill's folder can't be opened: {error.strerror}.") from None
-    main = decision.request.script or (HANDLER if decision.runs_handler else decision.skill.entry)
-    if account and not all(_can_read(account, fd, name) for name in (".", main or ".")):
-        raise Rejected(
-            "invalid_skill",
-            f"Skills run as an unprivileged user, who can't read this one. Run: chmod -R a+rX {place.path}",
-        )
-    return Bind(f"{plan.SKILLS}/{place.folder_name}", place.path, fd=fd)
+async def _disk(workspace: Workspace, folder: int, home: int, site: Site) -> Disk:
+    if account := site.confinement.account:
+        ownership.let_in(account, home, ".", os.fstat(home))
+    before = await survey.before(folder, home, site.account_to_let_in)
+    if before.overfull:
+        raise Rejected("invalid_context", f"{workspace.path} has over {survey.MAX_ENTRIES} files. Remove some.")
+    return Disk(folder, home, before)
 
 
-def _can_read(account: ownership.Account, folder: int, name: str) -> bool:
-    with suppress(OSError), beneath.held(beneath.open_path(folder, name, os.O_PATH)) as fd:
-        return ownership.can_read(account, os.fstat(fd))
-    return True  # a file that is missing gets its own message
+def _argv(prepared: Prepared, skill: Bind, packages: list[Bind], system: System) -> list[str]:
+    def which(name: str) -> str | None:
+        for bind in packages:
+            if os.path.lexists(f"{bind.source}/{_PROGRAMS_IN[bind.target]}/{name}"):
+                return f"{bind.target}/{_PROGRAMS_IN[bind.target]}/{name}"
+        return system.which(name)
+
+    decision = prepared.decision
+    for choices in decision.skill.needs.programs:
+        if not any(map(which, choices)):
+            needed = missing_program(" or ".join(choices))
+            raise Rejected("missing_dependency", f"The skill declares a program that it needs. {needed}")
+    if decision.runs_handler:
+        return []
+    interpreter = command.interpreter_command(prepared.script, system, which)
+    return [*interpreter, f"{skill.target}/{prepared.script.path}", *decision.request.args]
 
 
-def _command(decision: Decision, skill: Bind, system: System) -> list[str]:
-    script = decision.request.script
-    name = script or decision.skill.entry
-    if name is None:
-        raise Rejected(
-            "invalid_input",
-            f"'{decision.skill.name}' has no handler.py and no entry. Name one of its files as `script`.",
-            need_param="script",
-        )
-    assert skill.fd is not None
-    try:
-        with beneath.held(beneath.open_file(skill.fd, name)) as file:
-            head, mode = os.read(file, interpreters.HEAD), os.fstat(file).st_mode
-    except OSError as error:
-        beneath.raise_if_exhausted(error)
-        reason, what = ("invalid_input", "script") if script else ("invalid_skill", "entry")
-        raise Rejected(reason, f"The {what} '{name[:200]}' can't be run: {error.strerror}.") from None
-
-    command = [f"{skill.target}/{name}", *decision.request.args]
-    interpreter = interpreters.interpreter_of(name, head)
-    if not interpreter:
-        if not mode & 0o111:
-            raise Rejected("invalid_skill", f"{name} is a compiled program, and needs its exec bit: chmod +x.")
-        return command
-    program = system.python if interpreter[0] == "python3" else system.which(interpreter[0])
-    if program is None:
-        raise Rejected(
-            "missing_dependency",
-            f"{name} needs {interpreter[0][:80]}, which the sandbox doesn't have. "
-            "Install it under /usr, or add its folder to the profile's `mounts`.",
-        )
-    return [program, *interpreter[1:], *command]
+def _search_paths(skill: Bind, packages: list[Bind], system: System) -> dict[str, str]:
+    """The skill's root is on Python's path, for `from scripts.x import y`."""
+    targets = [bind.target for bind in packages]
+    variables = {
+        "PATH": os.pathsep.join((*(f"{target}/{_PROGRAMS_IN[target]}" for target in targets), *system.path)),
+        "PYTHONPATH": os.pathsep.join((skill.target, *({PYTHON_PACKAGES} & set(targets)))),
+    }
+    return variables | ({"NODE_PATH": NODE_MODULES} if NODE_MODULES in targets else {})
 
 
 def _stdin(decision: Decision) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runnerd.contract import envelope
 from runnerd.contract.outcome import Outcome, failure
-from runnerd.runs.output import Channel, Fault, Returned, Stream
+from runnerd.runs.output import Channel, Fault, Returned, Tail
 from runnerd.sandbox.plan import SCRATCH
 from runnerd.sandbox.profiles import MIB, Limits
 from runnerd.sandbox.sandbox import Report
@@ -41,7 +41,8 @@ class Evidence:
     reading: Reading
     in_cgroup: bool
     channel: Channel | None  # a handler's
-    stdout: Stream
+    printed: Tail  # a program's stdout, unmasked, to be read as its value
+    stdout: str
     stderr: str
 
 
@@ -84,7 +85,7 @@ def verdict(evidence: Evidence, limits: Limits, *, disk_passed: bool) -> Outcome
     if evidence.channel:
         outcome = _of_handler(evidence.channel.ending, report.exit_code, evidence.stderr)
     else:
-        outcome = _of_program(evidence.stdout, report.exit_code, evidence.stderr)
+        outcome = _of_program(evidence, report.exit_code)
     if outcome.reason not in (None, "skill_error") and (reason := _refusal_behind(outcome, evidence, limits)):
         return stopped(reason, limits, f" It failed with: {outcome.envelope['error']}")
     return outcome
@@ -99,15 +100,17 @@ def _of_handler(ending: Returned | Fault | None, exit_code: int, stderr: str) ->
     return _of_exit(exit_code, f"The handler exited with code {exit_code} and returned nothing. {_end(stderr)}")
 
 
-def _of_program(stdout: Stream, exit_code: int, stderr: str) -> Outcome:
-    value = envelope.printed_value(stdout.kept())
-    if stdout.size > envelope.MAX_BYTES and not isinstance(value, dict):
+def _of_program(evidence: Evidence, exit_code: int) -> Outcome:
+    value = envelope.printed_value(evidence.printed.content())
+    if evidence.printed.size > envelope.MAX_BYTES and not isinstance(value, dict):
         outcome = envelope.TOO_LARGE
     else:
         outcome = envelope.outcome_of(value)
     if exit_code == 0 or (exit_code > 0 and outcome.reason == "skill_error"):
         return outcome
-    return _of_exit(exit_code, _end(stderr) or f"The program exited with code {exit_code}. {_end(stdout.tail())}")
+    return _of_exit(
+        exit_code, _end(evidence.stderr) or f"The program exited with code {exit_code}. {_end(evidence.stdout)}"
+    )
 
 
 def _of_exit(exit_code: int, words: str) -> Outcome:

@@ -3,17 +3,20 @@
 import os
 import signal
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 import trio
 
 from runnerd.contract import envelope
+from runnerd.contract.messages import EventType
+from runnerd.contract.secrets import Secrets
 from runnerd.runs import verdict
-from runnerd.runs.output import TAIL, Channel, Stream
+from runnerd.runs.output import Channel, Stream, Tail
 from runnerd.runs.run import Run
-from runnerd.runs.stage import Disk, Staged
 from runnerd.sandbox import survey
+from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.profiles import MIB
 from runnerd.sandbox.sandbox import Sandbox, watching
 from runnerd.sandbox.watchdog import Reading
@@ -26,6 +29,23 @@ _CHUNK = 64 * 1024
 _EVENT_COST = 100  # about the JSON around a progress message, so that empty ones aren't free
 
 
+@dataclass(frozen=True)
+class Disk:
+    """The folders on disk that a run may write, and what was in them."""
+
+    workspace: int
+    home: int | None
+    before: survey.Survey
+
+
+@dataclass(frozen=True)
+class Staged:
+    plan: LaunchPlan
+    disk: Disk | None
+    warnings: list[str]
+    secrets: Secrets
+
+
 class Watch:
     def __init__(self, run: Run, staged: Staged, sandbox: Sandbox) -> None:
         self.run = run
@@ -33,9 +53,9 @@ class Watch:
         self.sandbox = sandbox
         self._limits = self.staged.plan.limits
         self._is_handler = not self.staged.plan.job.argv
-        self._stdout = Stream(TAIL if self._is_handler else envelope.MAX_BYTES)
-        self._stderr = Stream()
-        self._channel = Channel()
+        self._stdout, self._stderr = Stream(staged.secrets), Stream(staged.secrets)
+        self._printed = Tail(envelope.MAX_BYTES)
+        self._channel = Channel(staged.secrets)
         self._room = self._limits.output_mb * MIB
         self._peak = Reading()
         self._stopped_for: str | None = None
@@ -48,6 +68,9 @@ class Watch:
             await run.emit("started")
             await self._relay()
             nursery.cancel_scope.cancel()
+        if self._room >= 0:  # output that was cut may end inside a secret
+            await self._say("stdout", self._stdout.feed(b"", final=True))
+            await self._say("stderr", self._stderr.feed(b"", final=True))
 
         report = self.sandbox.report()
         last = (
@@ -58,7 +81,7 @@ class Watch:
         reading = self._peak.merged(last)
         run.exit_code = report.exit_code
         run.stdout, run.stderr = self._stdout.tail(), self._stderr.tail()
-        run.truncated = max(self._stdout.size, self._stderr.size) > TAIL
+        run.truncated = self._stdout.truncated or self._stderr.truncated
         run.usage.wall_ms = round((trio.current_time() - began) * 1000, 1)
         run.usage.cpu_ms = round(reading.cpu_sec * 1000, 1)
         run.usage.peak_memory_mb = round(reading.memory / MIB, 1)
@@ -68,7 +91,8 @@ class Watch:
             reading=reading,
             in_cgroup=bool(self.sandbox.cgroup),
             channel=self._channel if self._is_handler else None,
-            stdout=self._stdout,
+            printed=self._printed,
+            stdout=run.stdout,
             stderr=run.stderr,
         )
 
@@ -117,11 +141,16 @@ class Watch:
 
         allowed = data[: max(self._room, 0)]
         self._spend(len(data))
-        if fd == self.sandbox.stdout and (text := self._stdout.feed(allowed)):
-            await self.run.emit("stdout", text=text)
-        if fd == self.sandbox.stderr and (text := self._stderr.feed(allowed)):
-            await self.run.emit("stderr", text=text)
+        if fd == self.sandbox.stderr:
+            await self._say("stderr", self._stderr.feed(allowed))
+        else:
+            self._printed.add(b"" if self._is_handler else allowed)
+            await self._say("stdout", self._stdout.feed(allowed))
         return bool(data) and self._room >= 0
+
+    async def _say(self, stream: EventType, text: str) -> None:
+        if text:
+            await self.run.emit(stream, text=text)
 
     def _spend(self, size: int) -> bool:
         self._room -= size

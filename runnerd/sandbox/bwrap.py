@@ -25,7 +25,7 @@ OPTIONAL = {
     "--size": "/tmp and /dev/shm are bounded by the memory limit alone",
 }
 
-_NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
+_NAMESPACES = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 
 APPARMOR = "install apparmor-profiles, and enable its bwrap-userns-restrict profile."
 CONTAINER = (

@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
@@ -33,13 +33,15 @@ class Child:
 
 
 @asynccontextmanager
-async def started(argv: Sequence[str], fds: Sequence[int]) -> AsyncIterator[Child]:
+async def started(
+    argv: Sequence[str], fds: Sequence[int], environ: Mapping[str, str] | None = None
+) -> AsyncIterator[Child]:
     # Not trio.open_process: it spawns from a worker thread, and bwrap's --die-with-parent
     # follows that thread, which exits after ten idle seconds.
     with subprocess.Popen(
         argv,
         pass_fds=fds,
-        env={"LANG": "C.UTF-8"},
+        env=environ or {"LANG": "C.UTF-8"},
         cwd="/",
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,

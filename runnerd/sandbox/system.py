@@ -28,7 +28,7 @@ _ETC = {
     "passwd": f"skill:x:{layout.UID}:{layout.GID}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
     "group": f"skill:x:{layout.GID}:\nnogroup:x:65534:\n",
     "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost\n",
-    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\nservices: files\nprotocols: files\n",
+    "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n",
 }
 
 
@@ -74,7 +74,11 @@ def system_of(profile: Profile, seccomp_filter: bytes) -> System:
     extra = [f"{folder}/bin" for folder in wanted if os.path.isdir(f"{folder}/bin") and folder != "/usr"]
     own = [] if python == "/usr/bin/python3" else [os.path.dirname(python)]
     bundle = next((path for path in wanted if os.path.basename(path) in _CA_BUNDLES), None)
-    return System(tuple(mounts), python, tuple(dict.fromkeys((*own, *extra, *_PATH))), bundle)
+    search = tuple(dict.fromkeys((*own, *extra, *_PATH)))
+    if not shutil.which("python", path=os.pathsep.join(search)):  # Debian has none, and shell scripts call it
+        mounts.append(Link("/.runnerd/bin/python", python))
+        search += ("/.runnerd/bin",)
+    return System(tuple(mounts), python, search, bundle)
 
 
 @functools.cache

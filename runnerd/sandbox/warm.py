@@ -73,7 +73,12 @@ class _Template:
         """Until it dies, idles or grows old. Its pid namespace holds its runs', so they end with it."""
         capabilities = _CAPABILITIES + (_AS_ROOT if confinement.account else ())
         options = ["--setenv", "LD_BIND_NOW", "1"]  # once, and not again in every fork
-        options += ["--dir", layout.NEXT_ROOT, *(word for name in capabilities for word in ("--cap-add", name))]
+        options += [
+            "--unshare-net",
+            "--dir",
+            layout.NEXT_ROOT,
+            *(word for name in capabilities for word in ("--cap-add", name)),
+        ]
         options += [] if confinement.account else _AS_USER
         with self._offer:
             try:

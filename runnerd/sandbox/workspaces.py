@@ -1,5 +1,6 @@
 """Which folder a context's workspace is, and opening it with no link on the way."""
 
+import glob
 import hashlib
 import os
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from runnerd import beneath
 from runnerd.contract.context import folder_id, is_component
 from runnerd.contract.messages import Json
 from runnerd.contract.outcome import Rejected
-from runnerd.sandbox import tree
+from runnerd.sandbox import transfer, tree
 
 # Homes lie beside the workspaces, not in them, so that skills which share a workspace don't share a home.
 HOMES = ".homes"
@@ -28,15 +29,21 @@ class Workspace:
     def path(self) -> str:
         return os.path.join(self.root, *self.names)
 
-    def open(self) -> int:
-        """Makes it if it is new."""
+    def open(self, *, make: bool = True) -> int:
         try:
-            return _open_below(self.root, self.names)
+            return _open_below(self.root, self.names, make=make)
         except NotADirectoryError:
             cause = "a symlink or a file is on the way"
         except PermissionError:
             cause = "the daemon has no permission to enter or make it"
         raise Rejected("invalid_context", f"The workspace {self.path} can't be used: {cause}.")
+
+    def remove(self, names: Sequence[str] = ()) -> bool:
+        """Something in it, or all of it. False if that wasn't there."""
+        if not os.path.isdir(self.root):
+            return False
+        with beneath.held(os.open(self.root, os.O_PATH)) as root:
+            return transfer.remove(root, [*self.names, *names])
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,10 @@ class Workspaces:
         """A skill is known by its folder: a tenant's skill can take another's name, but not its home."""
         return Workspace(self.root, (HOMES, f"{_digest(workspace.names or workspace.root)}-{_digest(skill_path)}"))
 
+    def remove_homes(self, workspace: Workspace) -> None:
+        for path in glob.iglob(f"{_digest(workspace.names)}-*", root_dir=os.path.join(self.root, HOMES)):
+            Workspace(self.root, (HOMES, path)).remove()
+
     def _given(self, path: object) -> Workspace:
         if isinstance(path, str) and len(path) <= _MAX_PATH:
             for root in (self.root, os.path.realpath(self.root)):
@@ -76,7 +87,7 @@ class Workspaces:
         )
 
 
-def _open_below(root: str, names: Sequence[str]) -> int:
+def _open_below(root: str, names: Sequence[str], *, make: bool) -> int:
     try:
         fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -84,8 +95,9 @@ def _open_below(root: str, names: Sequence[str]) -> int:
         fd = os.open(root, os.O_PATH | os.O_DIRECTORY)
     for name in names:
         with beneath.held(fd) as parent:
-            with suppress(FileExistsError):
-                os.mkdir(name, 0o775, dir_fd=parent)
+            if make:
+                with suppress(FileExistsError):
+                    os.mkdir(name, 0o775, dir_fd=parent)
             fd = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     with beneath.held(fd):
         return tree.open_folder(fd, None)

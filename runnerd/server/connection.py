@@ -5,8 +5,8 @@ import select
 import socket
 import sys
 import termios
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import structlog
@@ -36,8 +36,8 @@ class Connection:
         self._listening = trio.CancelScope()
         self._in_flight = 0
         self._finishing = False
-        self.gone = False
-        self.runs: set[Run] = set()  # those that end when the client does
+        self._gone = False
+        self._runs: set[Run] = set()
 
     async def serve(self) -> None:
         with self._sock:
@@ -49,6 +49,17 @@ class Connection:
                         await self._hang_up()
                     self.abandon()
 
+    @contextmanager
+    def holding(self, run: Run) -> Iterator[Run]:
+        """The run is cancelled if the client goes."""
+        self._runs.add(run)
+        if self._gone:
+            run.stop("cancelled")
+        try:
+            yield run
+        finally:
+            self._runs.remove(run)
+
     def finish(self) -> None:
         """Close once the calls in flight have their answers."""
         self._finishing = True
@@ -59,7 +70,7 @@ class Connection:
         """Returns when the kernel has taken the line, or the client is gone."""
         async with taken(self._sending):
             rest = memoryview(line)
-            while rest and not self.gone:
+            while rest and not self._gone:
                 try:
                     rest = rest[self._sock.send(rest) :]
                 except BlockingIOError:
@@ -148,9 +159,9 @@ class Connection:
             await trio.lowlevel.wait_readable(poll)
 
     def abandon(self) -> None:
-        self.gone = True
+        self._gone = True
         self._listening.cancel()
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
-        for run in self.runs:
+        for run in self._runs:
             run.stop("cancelled")

@@ -1,22 +1,61 @@
-"""Which skill a name means."""
+"""Which skills a caller has, and which one a name means. A caller's shelves are all that is ever looked at."""
 
 import difflib
+import heapq
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 
 import trio
 
+from runnerd.contract.context import SCOPE_IDS, folder_id
+from runnerd.contract.messages import Json
 from runnerd.contract.outcome import Rejected
+from runnerd.skills import ranking
 from runnerd.skills.shelf import Shelf
 from runnerd.skills.skill import Skill
+
+# Lowest priority first. The ids are the context's.
+SCOPES = {
+    "global": "global",
+    "org": "orgs/{org_id}",
+    "pipeline": "pipelines/{pipeline_id}/common",
+    "role": "pipelines/{pipeline_id}/roles/{role}",
+    "project": "projects/{project_id}",
+    "user": "users/{user_id}",
+}
+SCOPE_FOLDERS = frozenset(pattern.partition("/")[0] for pattern in SCOPES.values())
+
+_MAX_SHELVES = 4096  # kept in memory; any other is read again when its caller returns
+
+
+def is_scoped(root: str) -> bool:
+    """One scope's folder makes it so, and then nothing else in the root is anybody's."""
+    found = [path for name in SCOPE_FOLDERS if os.access(path := f"{root}/{name}/", os.F_OK)]
+    return bool(found) and not _is_skill(root) and not all(map(_is_skill, found))
+
+
+def _is_skill(folder: str) -> bool:
+    return any(os.path.isfile(os.path.join(folder, name)) for name in ("SKILL.md", "skill.md", "Skill.md"))
+
+
+def scope_folders(context: Json) -> dict[str, str]:
+    """The scopes that this context has the ids for, and their folders in a root."""
+    ids = {key: value for key in SCOPE_IDS if (value := folder_id(context, key))}
+    return {
+        scope: pattern.format_map(ids)
+        for scope, pattern in SCOPES.items()
+        if all(part[1:-1] in ids for part in pattern.split("/") if part.startswith("{"))
+    }
 
 
 class Catalogue:
     def __init__(self, roots: Sequence[str]) -> None:
-        self._shelves = [Shelf(root, "global") for root in reversed(roots)]  # the later root wins
+        self._roots = roots
+        self._shelf = lru_cache(_MAX_SHELVES)(Shelf)
 
-    async def find(self, name: str) -> Skill:
-        shelves = self._shelves
+    async def find(self, name: str, context: Json) -> Skill:
+        shelves = self._shelves(context)
         for shelf in shelves:
             await shelf.refresh_for(name)
         if not (skill := _look_up(name, shelves)):
@@ -29,15 +68,56 @@ class Catalogue:
             raise Rejected("invalid_skill", f"The skill '{skill.name}' can't be loaded. {skill.problem}")
         return skill
 
+    async def listing(self, context: Json, query: str | None) -> tuple[list[Skill], list[tuple[str, str]]]:
+        """The caller's skills, by name or best match first, and the problems on the caller's shelves."""
+        shelves = self._shelves(context)
+        for shelf in shelves:
+            await shelf.refresh()
+        return await trio.to_thread.run_sync(_listing, shelves, query)
+
+    def _shelves(self, context: Json) -> list[Shelf]:
+        """Highest priority first: by scope, and within a scope the later root."""
+        scoped = {root: is_scoped(root) for root in self._roots}
+        shelves = []
+        for scope, folder in scope_folders(context).items():
+            for root in self._roots:
+                if scoped[root] and os.path.isdir(path := os.path.join(root, folder)):
+                    shelves.append(self._shelf(path, scope))
+                elif not scoped[root] and scope == "global":
+                    shelves.append(self._shelf(root, scope, SCOPE_FOLDERS))
+        return shelves[::-1]
+
 
 def _look_up(name: str, shelves: list[Shelf]) -> Skill | None:
-    found = [shelf.index.by_name.get(name) for shelf in shelves]
-    found += [shelf.index.by_other_name.get(name.casefold()) for shelf in shelves]
-    return next(filter(None, found), None)
+    """A real name wins over an alias in any scope. An alias means the name, and so whichever skill has that."""
+
+    def named(wanted: str) -> Skill | None:
+        return next((shelf.index.by_name[wanted] for shelf in shelves if wanted in shelf.index.by_name), None)
+
+    if skill := named(name):
+        return skill
+    for shelf in shelves:
+        if skill := shelf.index.by_other_name.get(name.casefold()):
+            return named(skill.name) if shelf.index.by_name[skill.name] is skill else skill
+    return None
+
+
+def _listing(shelves: list[Shelf], query: str | None) -> tuple[list[Skill], list[tuple[str, str]]]:
+    indexes = [shelf.index for shelf in shelves]
+    visible: dict[str, Skill] = {}
+    for index in reversed(indexes):
+        visible |= index.by_name
+    skills = ranking.ranked(visible, [index.postings for index in indexes] if query else [], query or "")
+    return [skill for skill in skills if not skill.problem], [one for index in indexes for one in index.problems]
 
 
 def _unknown(name: str, shelves: list[Shelf]) -> Rejected:
     names = {name for shelf in shelves for name in shelf.index.by_name}
+    if len(names) > 500:  # difflib is slow; names that share no pair of letters with this one are far anyway
+        pairs = set(map(str.__add__, name[:64], name[1:]))
+        names = set(
+            heapq.nlargest(200, names, key=lambda other: sum(pair in other for pair in pairs) - len(other) / 20)
+        )
     nearest = difflib.get_close_matches(name, names, cutoff=0.5)
     hint = f" The nearest: {', '.join(nearest)}." if nearest else ""
     for path, problem in (found for shelf in shelves for found in shelf.index.problems):

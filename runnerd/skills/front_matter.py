@@ -12,6 +12,7 @@ MAX_BYTES = 64 * 1024
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$\n?", re.MULTILINE)
 _ENTRY = re.compile(r"^(?=[^\s#-][^:\n]*:)", re.MULTILINE)
+_TEAM_ROLES = re.compile(rb"""(?:^[ \t]{0,64}|[{,] ?)["']?team[_-]roles["']? ?:""", re.MULTILINE | re.IGNORECASE)
 
 
 class FrontMatterError(ValueError):
@@ -26,6 +27,17 @@ class Document:
 
 
 def parse(content: bytes) -> Document:
+    document = _parse(content)
+    # Leniency must not lose the one key whose absence lets everybody in.
+    outside_the_body = content[: MAX_BYTES if not document.declared else len(content) - len(document.body.encode())]
+    if "team_roles" not in document.declared and _TEAM_ROLES.search(outside_the_body):
+        raise FrontMatterError(
+            "`team_roles` is not a key of the front matter, or of its `metadata.runnerd`, as YAML reads it"
+        )
+    return document
+
+
+def _parse(content: bytes) -> Document:
     try:
         text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -75,9 +87,13 @@ def _entry_by_entry(front: str) -> dict[Any, Any]:
 
 
 def _flattened(declared: dict[Any, Any]) -> Json:
-    """Keys in lower case, with those under `metadata.runnerd` lifted to the top."""
-    flat = {str(key).strip().lower(): value for key, value in declared.items()}
+    """Keys in one spelling, with those under `metadata.runnerd` lifted to the top."""
+    flat = {_key(key): value for key, value in declared.items()}
     metadata = flat.get("metadata")
     if isinstance(metadata, dict) and isinstance(metadata.get("runnerd"), dict):
-        flat |= {str(key).lower(): value for key, value in metadata["runnerd"].items()}
+        flat |= {_key(key): value for key, value in metadata["runnerd"].items()}
     return flat
+
+
+def _key(written: Any) -> str:
+    return str(written).strip().lower().replace("-", "_")

@@ -7,8 +7,15 @@ from runnerd.contract.outcome import Rejected
 
 HEAD = 4096
 
-_BY_EXTENSION = {".py": "python3", ".js": "node", ".mjs": "node", ".cjs": "node"}
+TYPESCRIPT = "a TypeScript runtime"
+
+_BY_EXTENSION = {
+    ".py": "python3",
+    **dict.fromkeys((".js", ".mjs", ".cjs"), "node"),
+    **dict.fromkeys((".ts", ".mts", ".cts"), TYPESCRIPT),
+}
 _WITHOUT_SHEBANG = {".sh": "bash", ".bash": "bash", ".rb": "ruby", ".pl": "perl"}
+EXTENSIONS = frozenset(_BY_EXTENSION | _WITHOUT_SHEBANG)
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _BOM = b"\xef\xbb\xbf"
 

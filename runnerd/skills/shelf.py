@@ -3,16 +3,20 @@
 import os
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 
 import trio
 
 from runnerd import beneath
 from runnerd.skills import skill as skills
+from runnerd.skills.files import NOT_ITS_OWN
+from runnerd.skills.ranking import Postings
 from runnerd.skills.skill import Place, Skill
+from runnerd.skills.tools import tool_name
 
-_NEVER_SKILLS = frozenset({".git", "node_modules", "__pycache__", ".venv", "venv"})
 _MAX_DEPTH = 32
 # Skills lie inside other skills too, but one skill's data must not slow the search for the rest.
 _MAX_FOLDERS_IN_A_SKILL = 64
@@ -41,9 +45,15 @@ class Index:
     by_other_name: dict[str, Skill] = field(default_factory=dict)  # case-folded
     problems: list[tuple[str, str]] = field(default_factory=list)
 
+    @cached_property
+    def postings(self) -> Postings:
+        return Postings(self.by_name.values())
+
 
 class Shelf:
-    def __init__(self, path: str, scope: str) -> None:
+    def __init__(self, path: str, scope: str, not_entered: frozenset[str] = frozenset()) -> None:
+        """`not_entered` are names of folders at the top that would hold other callers' skills."""
+        self._not_entered = {f"./{name}" for name in not_entered}
         self._path = path
         self._scope = scope
         self._folders: dict[str, _Folder] = {}
@@ -100,6 +110,8 @@ class Shelf:
                     )
             (inner_stamps if owner else outer_stamps)[path] = folder.stamp
             subfolders = folder.subfolders if relative.count("/") < _MAX_DEPTH else []
+            if not owner and relative in self._not_entered:
+                continue
             if owner:
                 subfolders = subfolders[: allowance.setdefault(owner, _MAX_FOLDERS_IN_A_SKILL)]
                 allowance[owner] -= len(subfolders)
@@ -123,13 +135,20 @@ class Shelf:
             files = [e.name for e in entries if e.name.lower() == "skill.md" and not e.is_dir(follow_symlinks=False)]
             return _Folder(
                 stamp,
-                [e.name for e in entries if e.is_dir(follow_symlinks=False) and e.name not in _NEVER_SKILLS],
+                [e.name for e in entries if e.is_dir(follow_symlinks=False) and e.name not in NOT_ITS_OWN],
                 [e.name for e in entries if e.is_symlink() and os.path.isdir(e.path)],
                 "SKILL.md" if os.path.isfile(os.path.join(path, "SKILL.md")) else next(iter(files), None),
             )
         except OSError as error:
             beneath.raise_if_exhausted(error)
             return _Folder(stamp, [], [], None)
+
+
+_OTHER_NAMES: tuple[Callable[[Skill], Iterable[str]], ...] = (
+    lambda skill: (tool_name(skill.name), skill.name),
+    lambda skill: (skill.place.folder_name,),
+    lambda skill: skill.aliases,
+)
 
 
 def _index(found: list[Skill], problems: list[tuple[str, str]]) -> Index:
@@ -141,9 +160,12 @@ def _index(found: list[Skill], problems: list[tuple[str, str]]) -> Index:
             problems.append((skill.place.path, skill.problem))
         elif first is not skill:
             problems.append((skill.place.path, f"The name '{skill.name}' is taken by {first.place.path}."))
-    for skill in found:
-        for name in (skill.place.folder_name, skill.name):
-            index.by_other_name.setdefault(name.casefold(), skill)
+    # Each kind of other name after those that a skill can't choose so freely.
+    for names_of in _OTHER_NAMES:
+        for skill in (*index.by_name.values(), *found):
+            for name in names_of(skill):
+                index.by_other_name.setdefault(name.casefold(), skill)
+    for skill in found[:1]:
         if skill.place.relative == ".":
             index.by_other_name["."] = skill
     return index

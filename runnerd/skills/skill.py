@@ -1,20 +1,27 @@
 """One skill, as its folder declares it."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 
 from runnerd import beneath
+from runnerd.contract.context import IDENTITY, TEAM_ROLES
 from runnerd.contract.messages import AskedLimits, Json, Name
 from runnerd.contract.outcome import printable
 from runnerd.skills import front_matter
+from runnerd.skills.needs import Needs, names, needs_of
 
 Kind = Literal["handler", "program", "instructions"]
 
 HANDLER = "handler.py"
 MAX_FILE = 2**20
+
+_LOOKED_FOR = frozenset({HANDLER, "requirements.txt", "pyproject.toml", "package.json", "scripts"})
+_MAX_DESCRIPTION = 2048
+_MAX_NAMES = 64
 
 _T = TypeVar("_T")
 
@@ -51,6 +58,17 @@ class Skill:
     profile: str | None = None
     limits: AskedLimits = AskedLimits()  # noqa: RUF009 (it is frozen)
     llm: bool = True
+    aliases: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()
+    category: str = ""
+    cost_tier: str = ""
+    is_async: bool = False
+    input_schema: Json | None = None
+    output_schema: Json | None = None
+    team_roles: tuple[str, ...] | None = None  # None: anyone
+    needs: Needs = Needs()  # noqa: RUF009
+    requirements: tuple[str, ...] = ()  # those of the front matter
+    top_level: frozenset[str] = frozenset()  # of the names that a run looks for
     warnings: tuple[str, ...] = ()
     problem: str | None = None  # why it can't run
 
@@ -77,13 +95,15 @@ def load(place: Place, scope: str) -> Skill:
     try:
         with beneath.held(place.open()) as folder:
             document = front_matter.parse(beneath.read_file(folder, place.file, MAX_FILE))
-            has_handler = beneath.has_file(folder, HANDLER)
+            top_level = _LOOKED_FOR.intersection(os.listdir(folder))
+        return _described(place, scope, _Declared(document.declared, document.warnings), top_level)
     except (OSError, front_matter.FrontMatterError) as error:
         beneath.raise_if_exhausted(error)
         cause = error.strerror if isinstance(error, OSError) else error
         return Skill(place, scope, place.folder_name, problem=f"{place.file}: {cause}.")
 
-    declared = _Declared(document.declared, document.warnings)
+
+def _described(place: Place, scope: str, declared: _Declared, top_level: frozenset[str]) -> Skill:
     entry = declared.get("entry", str, None)
     limits = declared.get("limits", AskedLimits, AskedLimits())
     declared.values = declared.values | {"wall_sec": {"wall_sec": declared.values.get("wall_sec")}}
@@ -92,11 +112,67 @@ def load(place: Place, scope: str) -> Skill:
         place,
         scope,
         name=declared.get("name", Name, "").strip() or place.folder_name,
-        description=" ".join(declared.get("description", str, "").split()),
-        kind="handler" if has_handler else "program" if entry else "instructions",
+        description=" ".join(declared.get("description", str, "").split())[:_MAX_DESCRIPTION],
+        kind="handler" if HANDLER in top_level else "program" if entry else "instructions",
         entry=entry,
         profile=declared.get("profile", Name, None),
         limits=msgspec.structs.replace(limits, wall_sec=wall_sec),
         llm=declared.get("llm", bool, True),
+        aliases=tuple(names(declared.values.get("aliases"))[:_MAX_NAMES]),
+        keywords=tuple(names(declared.values.get("trigger_keywords"))[:_MAX_NAMES]),
+        category=", ".join(names(declared.values.get("category")))[:100],
+        cost_tier=", ".join(names(declared.values.get("cost_tier")))[:100],
+        is_async=declared.get("async", bool, False),
+        input_schema=_input_schema(declared.values),
+        output_schema=_schema(declared.values, "output_schema"),
+        team_roles=_team_roles(declared.values),
+        needs=needs_of(declared.values),
+        requirements=_requirements(declared.values),
+        top_level=top_level,
         warnings=tuple(declared.warnings),
     )
+
+
+def _schema(values: Json, key: str) -> Json | None:
+    """A wrong one is an error, not a warning: the skill may rely on the check."""
+    try:
+        given = values.get(key)
+        text = (
+            given.encode() if isinstance(given, str) else msgspec.json.encode(msgspec.to_builtins(given, str_keys=True))
+        )
+        return msgspec.json.decode(text, type=Json | None)
+    except (ValueError, TypeError, RecursionError):
+        raise front_matter.FrontMatterError(f"`{key}` must be a JSON Schema, as an object") from None
+
+
+def _input_schema(values: Json) -> Json | None:
+    schema = _schema(values, "input_schema")
+    required = schema.get("required") if schema else None
+    for key in required if isinstance(required, list) else ():
+        if isinstance(key, str) and key in IDENTITY:
+            raise front_matter.FrontMatterError(
+                f"`input_schema` requires `{key}`, which is dropped from every input: identity comes from the "
+                f"context. If it means someone else, call it `applicant_{key.removeprefix('actor_')}`"
+            )
+    return schema
+
+
+def _team_roles(values: Json) -> tuple[str, ...] | None:
+    """Fails closed: what can't be understood lets nobody in."""
+    if "team_roles" not in values:
+        return None
+    roles = tuple(role.lower() for role in names(values["team_roles"]))
+    if not set(roles) <= set(TEAM_ROLES) or (not roles and values["team_roles"] != []):
+        raise front_matter.FrontMatterError(f"`team_roles` must list some of {', '.join(TEAM_ROLES)}")
+    return roles
+
+
+def _requirements(values: Json) -> tuple[str, ...]:
+    """`dependencies: […]`, or `python` under `dependency` or `dependencies`."""
+    found: list[str] = []
+    for given in (values.get("dependencies"), values.get("dependency")):
+        listed = given.get("python") if isinstance(given, dict) else given
+        # A comma parts two packages, unless an operator follows it, as in `numpy>=1,<3`.
+        items = re.split(r",(?!\s*[<>=!~])(?![^\[]{0,100}\])", listed) if isinstance(listed, str) else listed
+        found += [item.strip() for item in items if isinstance(item, str)] if isinstance(items, list) else []
+    return tuple(filter(None, found))

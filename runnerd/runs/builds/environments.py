@@ -1,0 +1,153 @@
+"""The environments in the state folder. One that is there is whole, and never changes."""
+
+import fcntl
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+import structlog
+import trio
+
+from runnerd import beneath
+from runnerd.contract.messages import Json, RunRequest
+from runnerd.contract.outcome import Rejected
+from runnerd.contract.secrets import Secrets
+from runnerd.guest import kernel, layout
+from runnerd.runs.builds.recipes import BUILD, PackageSet
+from runnerd.runs.execute import execute
+from runnerd.runs.run import Run
+from runnerd.runs.site import Site
+from runnerd.runs.watch import Disk, Staged
+from runnerd.sandbox import plan, survey, tree
+from runnerd.sandbox.launchers import Launchers
+from runnerd.sandbox.mounts import Bind, File
+from runnerd.sandbox.profiles import Limits
+
+log = structlog.get_logger()
+
+LIMITS = Limits(wall_sec=900, cpu_sec=1800, memory_mb=2048, pids=512, disk_mb=10240, output_mb=4, queue_sec=0)
+_AT_ONCE = 2
+_MAX_LINES = 200  # of an installer's output, as progress
+
+Progress = Callable[[str], Awaitable[None]]
+
+
+@dataclass
+class _Build:
+    """Runs come and go while it lasts. Each reads its lines at its own pace, so none can hold it up."""
+
+    lines: list[str] = field(default_factory=list)
+    changed: trio.Event = field(default_factory=trio.Event)
+    over: bool = False
+    failure: Rejected | None = None
+
+    def say(self, *lines: str) -> None:
+        self.lines += lines[: _MAX_LINES - len(self.lines)]
+        self.changed.set()
+        self.changed = trio.Event()
+
+
+class Environments:
+    def __init__(self, site: Site, launchers: Launchers, nursery: trio.Nursery) -> None:
+        self._site = site
+        self._launchers = launchers
+        self._nursery = nursery
+        self._folder = os.path.join(site.settings.state, "environments")
+        self._builds: dict[str, _Build] = {}
+        self._slots = trio.Semaphore(_AT_ONCE)
+
+    def path(self, wanted: PackageSet) -> str:
+        return os.path.join(self._folder, wanted.key)
+
+    async def ensure(self, wanted: PackageSet, progress: Progress) -> None:
+        """Build it, or wait for whoever is building it. A build goes on when its waiter is cancelled."""
+        if os.path.isdir(self.path(wanted)):
+            return
+        if not self._site.settings.builds:
+            raise Rejected("missing_dependency", f"The operator has turned builds off, and {_needs(wanted)}.")
+        if not (build := self._builds.get(wanted.key)):
+            build = self._builds[wanted.key] = _Build()
+            self._nursery.start_soon(self._build, wanted, build)
+        told = 0
+        while not build.over or told < len(build.lines):
+            if told < len(build.lines):
+                await progress(build.lines[told])
+                told += 1
+            else:
+                await build.changed.wait()
+        if build.failure:
+            raise Rejected(build.failure.outcome.reason or "missing_dependency", str(build.failure))
+
+    async def _build(self, wanted: PackageSet, build: _Build) -> None:
+        build.say(f"installing {wanted.language} packages: {', '.join(wanted.names)[:500]}")
+        try:
+            async with self._slots:
+                os.makedirs(self._folder, 0o700, exist_ok=True)
+                with beneath.held(os.open(f"{self.path(wanted)}.lock", os.O_CREAT, 0o600)) as lock:
+                    await _lock(lock)
+                    if not os.path.isdir(self.path(wanted)):
+                        await self._publish(wanted, build)
+        except Rejected as rejection:
+            build.failure = rejection
+        except Exception as error:  # a full disk, an unreadable pip.conf: it costs this build and nothing else
+            build.failure = Rejected("missing_dependency", f"No build was possible ({error}), and {_needs(wanted)}.")
+        finally:
+            del self._builds[wanted.key]
+            build.over = True
+            build.say()
+        log.info("build", environment=wanted.key, packages=wanted.names[:20], ok=not build.failure)
+
+    async def _publish(self, wanted: PackageSet, build: _Build) -> None:
+        draft = f"{self.path(wanted)}.draft"
+        await _remove(draft)  # left by a daemon that was killed
+        try:
+            os.mkdir(draft)
+            with ExitStack() as descriptors:
+                folder = descriptors.enter_context(beneath.held(os.open(draft, beneath.FOLDER)))
+                await self._install(wanted, build, Bind(BUILD, draft, True, folder))
+                with beneath.held(beneath.open_path(folder, "out", beneath.FOLDER, links=False)) as out:
+                    await trio.to_thread.run_sync(kernel.syncfs, out)  # or a power cut could publish empty files
+                os.rename("out", self.path(wanted), src_dir_fd=folder)
+        finally:
+            with trio.CancelScope(shield=True):
+                await _remove(draft)
+
+    async def _install(self, wanted: PackageSet, build: _Build, draft: Bind) -> None:
+        site, recipe = self._site, wanted.recipe(self._site.settings)
+        assert draft.fd is not None
+        disk = Disk(draft.fd, None, await survey.before(draft.fd, None, site.confinement.account))
+        mounts = [*site.masks(wanted.system), *plan.private_mounts(LIMITS, site.cores, scratch=False), draft]
+        mounts += [*recipe.mounts, File(layout.STDIN, b""), *plan.name_resolution()]
+        variables = plan.system_variables(wanted.system, LIMITS, site.cores) | {"HOME": "/tmp"} | recipe.variables
+        job = plan.Job(recipe.argv, "", [], BUILD, variables, plan.rlimits(LIMITS, 0, cgroup=site.has_cgroups))
+        launch = plan.LaunchPlan(wanted.system, tuple(mounts), job, LIMITS, "fresh", host_network=True)
+
+        async def relay(event: Json) -> None:
+            build.say(*filter(None, (line.strip()[:200] for line in event.get("text", "").splitlines())))
+
+        run = Run(RunRequest(wanted.key), relay)
+        outcome = await execute(run, Staged(launch, disk, [], Secrets(recipe.secrets)), self._launchers)
+        if outcome.reason == "sandbox_unavailable":
+            raise Rejected("sandbox_unavailable", outcome.envelope["error"])
+        if outcome.reason:
+            said = " ".join(outcome.envelope["error"].split())
+            raise Rejected("missing_dependency", f"The build failed, and {_needs(wanted)}. The installer said: {said}")
+
+
+def _needs(wanted: PackageSet) -> str:
+    return f"the skill needs these {wanted.language} packages: {', '.join(wanted.names)[:1000]}"
+
+
+async def _lock(fd: int) -> None:
+    """Commands that run without a daemon share the state folder."""
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        await trio.sleep(0.1)
+
+
+async def _remove(path: str) -> None:
+    with suppress(FileNotFoundError), beneath.held(os.open(path, beneath.FOLDER)) as fd:
+        await tree.finish(tree.removal(fd))
+        os.rmdir(path)

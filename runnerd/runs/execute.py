@@ -1,0 +1,27 @@
+"""A staged run from launch to outcome."""
+
+from runnerd.contract.messages import Artifact
+from runnerd.contract.outcome import Outcome
+from runnerd.runs import verdict
+from runnerd.runs.run import Run
+from runnerd.runs.watch import Staged, Watch
+from runnerd.sandbox import survey
+from runnerd.sandbox.launchers import Launchers
+
+
+async def execute(run: Run, staged: Staged, launchers: Launchers) -> Outcome:
+    """The envelope is as the skill gave it: its secrets are not masked yet."""
+    async with launchers.launch(staged.plan) as (run.launcher, sandbox):
+        evidence = await Watch(run, staged, sandbox).until_gone()
+
+    disk_passed = False
+    if disk := staged.disk:
+        after = await survey.after(disk.workspace, disk.home, disk.before)
+        disk_passed = verdict.grew_too_much(staged.plan.limits, disk.before, after)
+        run.artifacts = [Artifact(staged.secrets.in_value(a.path), a.size, a.mime) for a in after.artifacts]
+        if after.unlisted:
+            run.warnings.append(
+                f"{after.unlisted} new or changed files are not among the artifacts: those are at most "
+                f"{survey.MAX_ARTIFACTS}, with paths that are UTF-8 and at most {survey.MAX_PATH} long."
+            )
+    return verdict.verdict(evidence, staged.plan.limits, disk_passed=disk_passed)

@@ -1,0 +1,119 @@
+"""Checking input and output against a skill's schemas, in processes that can be killed."""
+
+import importlib.util
+import os
+import socket
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import trio
+
+from runnerd.contract.messages import Json
+from runnerd.contract.outcome import Outcome, Rejected, failure
+from runnerd.sandbox import child
+from runnerd.sandbox.sandbox import START_SEC
+
+CHECK_SEC = 3  # and one more for each 4 MiB of the value
+_MAX_CHECKERS = 8
+_IDLE_SEC = 600
+
+
+class Finding(msgspec.Struct, frozen=True):
+    bad_schema: str | None = None
+    mismatch: str | None = None
+    missing: str | None = None
+
+
+@dataclass(frozen=True)
+class _Checker:
+    stream: trio.SocketStream
+    life: trio.CancelScope
+
+    async def answer(self) -> Finding:
+        line = b""
+        while not line.endswith(b"\n"):
+            if not (data := await self.stream.receive_some()):
+                raise trio.BrokenResourceError
+            line += data
+        return msgspec.json.decode(line, type=Finding)
+
+
+class Schemas:
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._idle: list[_Checker] = []
+        self._checkers = trio.Semaphore(_MAX_CHECKERS)
+        # One check at a time for each schema, so that a slow one holds one checker and not all.
+        self._turns: weakref.WeakValueDictionary[bytes, trio.Lock] = weakref.WeakValueDictionary()
+
+    async def check_input(self, schema: Json, value: Json) -> None:
+        finding = await self.check(schema, value)
+        if finding.bad_schema:
+            raise Rejected("invalid_skill", f"The skill's input_schema is wrong: {finding.bad_schema}.")
+        if finding.mismatch:
+            more = {"need_param": finding.missing} if finding.missing else {}
+            raise Rejected("invalid_input", f"The input doesn't fit the skill: {finding.mismatch}.", **more)
+
+    async def check_output(self, schema: Json, outcome: Outcome) -> Outcome:
+        finding = await self.check(schema, outcome.envelope.get("data"))
+        if finding.bad_schema:
+            return failure("bad_result", f"The skill's output_schema is wrong: {finding.bad_schema}.")
+        if finding.mismatch:
+            return failure("bad_result", f"The skill's data doesn't fit its output_schema: {finding.mismatch}.")
+        return outcome
+
+    async def check(self, schema: Json, value: Any) -> Finding:
+        text, encoded = msgspec.json.encode(schema), msgspec.json.encode(value)
+        async with self._turns.setdefault(text, trio.Lock()), self._checkers:
+            # An idle one may have been killed while it waited; only a new one's death says something of the schema.
+            if (checker := self._take_idle()) and (finding := await self._ask(checker, text, encoded)):
+                return finding
+            finding = await self._ask(await self._nursery.start(self._run_checker), text, encoded)
+            return finding or Finding(bad_schema="it crashes the validator, or takes it more than 1 GiB")
+
+    def _take_idle(self) -> _Checker | None:
+        while self._idle:
+            checker = self._idle.pop()
+            if not checker.life.cancel_called:
+                checker.life.deadline = float("inf")
+                return checker
+        return None
+
+    async def _ask(self, checker: _Checker, schema: bytes, value: bytes) -> Finding | None:
+        """None if the checker died."""
+        seconds, finding = CHECK_SEC + len(value) // 2**22, None
+        try:
+            with trio.fail_after(seconds):
+                await checker.stream.send_all(b"%b\n%b\n" % (schema, value))
+                finding = await checker.answer()
+            return finding
+        except trio.TooSlowError:
+            return Finding(bad_schema=f"checking a value against it takes more than {seconds} s")
+        except trio.BrokenResourceError:
+            return None
+        finally:
+            if finding is None:
+                checker.life.cancel()
+            else:
+                checker.life.deadline = trio.current_time() + _IDLE_SEC
+                self._idle.append(checker)
+
+    async def _run_checker(self, task_status: trio.TaskStatus[_Checker]) -> None:
+        spec = importlib.util.find_spec("runnerd.skills.schema_checker")
+        assert spec and spec.origin
+        ours, theirs = socket.socketpair()
+        with theirs, trio.socket.from_stdlib_socket(ours) as sock, trio.CancelScope() as life:
+            argv = [sys.executable, "-P", spec.origin, str(theirs.fileno())]
+            async with child.started(argv, [theirs.fileno()], environ=os.environ) as process:
+                theirs.close()
+                checker = _Checker(trio.SocketStream(sock), life)
+                try:
+                    with trio.fail_after(START_SEC):
+                        await checker.answer()
+                except (trio.BrokenResourceError, trio.TooSlowError):
+                    raise OSError(f"the schema checker did not start: {await process.last_words()}") from None
+                task_status.started(checker)
+                await trio.sleep_forever()

@@ -1,0 +1,190 @@
+"""The packages that a skill declares, reduced to names, versions, markers and hashes.
+
+An installer never sees a skill's own files: a requirements file or a package.json can make it run code.
+"""
+
+import functools
+import json
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from runnerd import beneath
+from runnerd.contract.outcome import Rejected
+from runnerd.skills.skill import HANDLER, Skill
+
+MAX_PACKAGES = 500
+_MAX_FILE = 256 * 1024
+_MAX_FILES = 16
+_MAX_REQUIREMENT = 500
+_FOLDERS = ("", "scripts/")
+
+_INLINE = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n){0,1000}?)# ///[ \t]*$", re.MULTILINE)  # PEP 723
+_HASH = re.compile(r"\s--hash[= ](sha(?:256|384|512):[0-9a-fA-F]{64,128})")
+_INCLUDE = re.compile(r"(?:-r|--requirement)[= ]?\s*(\S+)")
+_NPM_NAME = r"(?:@[a-z0-9~][\w.~-]*/)?[a-zA-Z0-9~][\w.~-]*"
+# A version, a range or a tag. No slash or colon, so no path, URL or repository; and no tarball.
+_NPM_VERSION = re.compile(rf"(?!\.|.*\.(?:tgz|tar|gz)\s*$)(?:npm:{_NPM_NAME}@)?[\w.+*^~<>=| -]{{0,200}}", re.IGNORECASE)
+
+_DISTRIBUTIONS = {
+    "Bio": "biopython",
+    "Crypto": "pycryptodome",
+    "PIL": "pillow",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "docx": "python-docx",
+    "dotenv": "python-dotenv",
+    "fitz": "pymupdf",
+    "git": "gitpython",
+    "googleapiclient": "google-api-python-client",
+    "jwt": "pyjwt",
+    "magic": "python-magic",
+    "pptx": "python-pptx",
+    "serial": "pyserial",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
+
+
+@dataclass(frozen=True)
+class Packages:
+    python: tuple[str, ...] = ()  # lines of a requirements file, sorted
+    node: tuple[tuple[str, str], ...] = ()  # names and versions, sorted
+    warnings: tuple[str, ...] = ()
+
+
+def declared(folder: int, skill: Skill, scripts: Sequence[str], extra: Sequence[str] = ()) -> Packages:
+    """What running these `scripts` of a skill takes, with the `extra` Python packages of the request."""
+    warnings: list[str] = []
+    found = [(line, "the front matter") for line in skill.requirements]
+    node: dict[str, str] = {}
+    for prefix in _FOLDERS if skill.top_level - {HANDLER} else ():
+        found += _requirements_file(folder, f"{prefix}requirements.txt", set(), warnings)
+        if text := _text(folder, path := f"{prefix}pyproject.toml"):
+            found += [(line, path) for line in _toml_list(text, path, "project", "dependencies")]
+        if text := _text(folder, path := f"{prefix}package.json"):
+            node |= _npm_dependencies(text, path)
+    for script in scripts:
+        if "# /// script" in (head := _head(folder, script)) and (block := _INLINE.search(head)):
+            found += [(line, script) for line in _toml_list(re.sub("(?m)^# ?", "", block[1]), script, "dependencies")]
+    if len(found) + len(extra) + len(node) > MAX_PACKAGES:
+        raise Rejected("invalid_skill", f"A run can have {MAX_PACKAGES} declared packages.")
+
+    python = {_requirement(line, source, "invalid_skill") for line, source in found}
+    python |= {_requirement(line, "packages", "invalid_input") for line in extra}
+    return Packages(tuple(sorted(python - {""})), tuple(sorted(node.items())), tuple(warnings[:10]))
+
+
+def _requirement(line: str, source: str, reason: str) -> str:
+    try:
+        return _canonical(line)
+    except (ValueError, RecursionError):
+        raise Rejected(
+            reason,
+            f"{source} asks for {line[:100]!r}. Only packages from the index can be installed, by name and version: "
+            "no URL, path or -e.",
+        ) from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _canonical(line: str) -> str:
+    """One spelling for each requirement, or "" for one that is part of Python."""
+    text = _HASH.sub("", line).strip()
+    if len(text) > _MAX_REQUIREMENT or not text.isprintable():
+        raise ValueError(line)
+    found = Requirement(text)
+    # Installers take a name that ends like an archive for a file, and `===` is followed by free text.
+    if found.url or re.search(r"\.(whl|zip|tar|t?gz|t?bz2?|t?xz|zst)$", found.name, re.IGNORECASE) or "===" in text:
+        raise ValueError(line)
+    if found.name.lower() == "python" or found.name in sys.stdlib_module_names:
+        return ""
+    found.name = canonicalize_name(found.name)
+    return " --hash=".join([str(found), *sorted(set(_HASH.findall(line)))])
+
+
+def _requirements_file(folder: int, path: str, seen: set[str], warnings: list[str]) -> Iterator[tuple[str, str]]:
+    if path in seen:
+        return
+    seen.add(path)
+    text = _text(folder, path, required=len(seen) > 1)
+    for line in text.replace("\\\n", " ").splitlines():
+        line = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()
+        if include := _INCLUDE.fullmatch(line):
+            if len(seen) >= _MAX_FILES:
+                raise Rejected("invalid_skill", f"{path}: requirements can span {_MAX_FILES} files.")
+            included = os.path.normpath(os.path.join(os.path.dirname(path), include[1]))
+            yield from _requirements_file(folder, included, seen, warnings)
+        elif line.startswith("-") and not line.startswith(("-e", "--editable")):
+            option = re.split("[ =]", line)[0][:40]
+            warnings.append(f"{option} in {path} was ignored: packages come from the operator's index, as wheels.")
+        elif line:
+            yield line, path
+
+
+def _toml_list(text: str, path: str, *keys: str) -> list[str]:
+    try:
+        value: Any = _toml(text)
+        for key in keys:
+            value = value.get(key, {})
+        if value and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+            raise ValueError(f"`{keys[-1]}` is not a list of strings")
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise Rejected("invalid_skill", f"{path}: its TOML can't be read: {str(error)[:200]}.") from None
+    return list(value)
+
+
+@functools.lru_cache(maxsize=64)
+def _toml(text: str) -> Any:
+    if any(line.count(".") > 200 for line in text.splitlines()):  # tomllib is quadratic in a key's parts
+        raise ValueError("a line has too many dots")
+    return tomllib.loads(text)
+
+
+def _npm_dependencies(text: str, path: str) -> dict[str, str]:
+    try:
+        dependencies = dict(json.loads(text).get("dependencies") or {})
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise Rejected("invalid_skill", f"{path} can't be read: {str(error)[:200]}.") from None
+    for name, version in dependencies.items():
+        if not (re.fullmatch(_NPM_NAME, str(name)) and isinstance(version, str) and _NPM_VERSION.fullmatch(version)):
+            raise Rejected(
+                "invalid_skill",
+                f"{path} asks for {str(name)[:100]!r} as {str(version)[:100]!r}. Only packages from the registry "
+                "can be installed, by name and version: no URL, path or repository.",
+            )
+    return dependencies
+
+
+def _text(folder: int, path: str, *, required: bool = False) -> str:
+    try:
+        return beneath.read_file(folder, path, _MAX_FILE).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise Rejected("invalid_skill", f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except OSError as error:
+        beneath.raise_if_exhausted(error)
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not required:
+            return ""
+        raise Rejected("invalid_skill", f"{path[:200]} can't be read: {error.strerror}.") from None
+
+
+def _head(folder: int, script: str) -> str:
+    try:
+        with beneath.held(beneath.open_file(folder, script)) as fd:
+            return os.read(fd, 16 * 1024).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    except OSError as error:
+        beneath.raise_if_exhausted(error)
+        return ""  # starting it will say why
+
+
+def distribution_of(module: str) -> str:
+    """The package that has this module. Guessing the module's own name could install a stranger's."""
+    return _DISTRIBUTIONS.get(module, module)
