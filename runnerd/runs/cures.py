@@ -13,7 +13,7 @@ _PROGRAM = re.compile(
     r"|_execute_child\n.*\n.*No such file or directory: '([\w.+-]+)'$",  # Python's subprocess
     re.MULTILINE,
 )
-_READ_ONLY = re.compile(r"^(?=.*/skill/).*(?:[Rr]ead-only file system|EROFS)", re.MULTILINE)
+_READ_ONLY = re.compile(r"^(?=.*/skill/).*(?:[Rr]ead-only file system|EROFS|EACCES|Errno 13)", re.MULTILINE)
 _LOOKED_AT = 4000
 
 

@@ -1,0 +1,41 @@
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runnerd.contract.secrets import MaskedStream, Secrets
+
+secrets = st.lists(st.text("ab", min_size=6, max_size=40), min_size=1, max_size=3)
+
+
+@given(secrets, st.data())
+def test_no_secret_gets_through_however_the_stream_is_cut(values, data):
+    text = "".join(data.draw(st.lists(st.sampled_from(values) | st.text("abc", max_size=5), max_size=6)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    stream = MaskedStream(Secrets(values))
+    said = "".join(stream.feed(text[a:b]) for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True))
+    said += stream.feed("", final=True)
+    assert not [value for value in values if value in said]
+    assert said.count("c") == text.count("c")
+    assert said == text or any(value in text for value in values)
+
+
+def test_a_stream_waits_only_while_a_secret_may_be_beginning():
+    stream = MaskedStream(Secrets(["sk-123456"]))
+    assert [stream.feed(text) for text in ("a\n", "b sk-1", "23", "456 c", "sk", "y")] == [
+        "a\n",
+        "b ",
+        "",
+        "*** c",
+        "",
+        "sky",
+    ]
+
+
+def test_values_are_masked_in_keys_numbers_and_json_and_short_ones_are_not():
+    masks = Secrets(["12345678", 'pa"ss/word', "true", "success"])
+    value = {"12345678": [12345678, True, "true", json.dumps('pa"ss/word')]}
+    assert masks.in_envelope({"success": True, "data": value}) == {
+        "success": True,
+        "data": {"***": ["***", True, "true", '"***"']},
+    }
