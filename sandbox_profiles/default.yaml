@@ -1,6 +1,8 @@
 # What a run gets when nobody asks for anything else. docs/limits.md describes every key.
 skill_selectable: true
 launcher: warm
+llm: gateway
+network: {grants: request}
 
 limits:
   wall_sec: 600
@@ -10,6 +12,8 @@ limits:
   disk_mb: 512
   output_mb: 16
   queue_sec: 60
+  llm_calls: 200
+  llm_tokens: 2000000
 
 max_limits:
   wall_sec: 1800
@@ -19,6 +23,8 @@ max_limits:
   disk_mb: 2048
   output_mb: 64
   queue_sec: 1800
+  llm_calls: 2000
+  llm_tokens: 20000000
 
 # Read-only, at the same path. What this machine lacks is left out.
 mounts:

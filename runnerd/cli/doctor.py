@@ -3,6 +3,7 @@
 import argparse
 import os
 import stat
+import subprocess
 
 import trio
 
@@ -16,6 +17,7 @@ from runnerd.runs.engine import open_engine
 from runnerd.runs.site import Site
 from runnerd.sandbox import machine
 from runnerd.sandbox.machine import Finding
+from runnerd.sandbox.sandbox import Unavailable
 
 _DELEGATE = "To have the kernel enforce them, run the daemon under systemd with Delegate=yes."
 
@@ -29,7 +31,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> Exit:
     site = local.site(options, cgroups="auto")
     socket = options.socket or places.daemon_socket()
-    findings = [*machine.findings(), *trio.run(_sandbox, site), _limits(site), _socket(socket)]
+    findings = [*machine.findings(), *trio.run(_sandbox, site), _limits(site), *_node(site), _socket(socket)]
     for finding in findings:
         print(f"{finding.level:4}  {finding.subject:15}  {one_line(finding.text)}")
     return Exit.UNAVAILABLE if any(finding.level == "FAIL" for finding in findings) else Exit.OK
@@ -41,6 +43,9 @@ async def _sandbox(site: Site) -> list[Finding]:
             return [Finding("FAIL", "sandbox", problem)]
         uid = site.confinement.account[0] if site.confinement.account else os.getuid()
         findings = [Finding("ok", "sandbox", f"one ran as host uid {uid}, with seccomp and no capabilities")]
+        for profile in site.profiles.values():
+            if problem := await engine.launchers.problem_with(site.system(profile)):
+                findings.append(Finding("FAIL", "profile", f"'{profile.name}': {problem}"))
         if reason := engine.launchers.why_not_warm:
             return [
                 *findings,
@@ -54,6 +59,25 @@ def _limits(site: Site) -> Finding:
         return Finding("ok", "cgroups", "delegated, so the kernel enforces memory and pids")
     text = f"For this command {site.why_no_cgroups}, so rlimits and a watchdog enforce the limits. {_DELEGATE}"
     return Finding("note", "cgroups", text)
+
+
+def _node(site: Site) -> list[Finding]:
+    try:
+        node = site.system(site.profiles["default"]).which("node")
+        usage = subprocess.run([node, "--help"], capture_output=True, env={}, timeout=30).stdout if node else None
+    except (Unavailable, OSError, subprocess.SubprocessError):
+        return []
+    if usage is None:
+        return [Finding("note", "node", "The sandbox has none, so JavaScript can't run. Install Node under /usr.")]
+    if b"NODE_USE_ENV_PROXY" in usage or b"--use-env-proxy" in usage:
+        return [Finding("ok", "node", f"{node}, whose fetch uses the proxy")]
+    return [
+        Finding(
+            "note",
+            "node",
+            f"The fetch of {node} can't use a proxy, so it reaches no host. Install Node 22.21 or later.",
+        )
+    ]
 
 
 def _socket(path: str) -> Finding:

@@ -6,10 +6,10 @@ import signal
 import time
 
 from runnerd.cli import connect, values
-from runnerd.cli.terminal import EventPrinter, Exit, harmless, one_line, print_json, say
+from runnerd.cli.terminal import EventPrinter, Exit, Stop, harmless, one_line, print_json, say
 from runnerd.client.blocking import RunStream
 from runnerd.client.exchange import RunOptions
-from runnerd.contract.messages import Explanation, RunResult
+from runnerd.contract.messages import Explanation, Json, RunResult
 
 _EXIT = {"ok": Exit.OK, "failed": Exit.FAILED, "rejected": Exit.USAGE, "killed": Exit.KILLED}
 
@@ -35,6 +35,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--workspace", metavar="DIR", type=values.text, help="work in this folder; default: a new one, kept")
     add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
     add("--limit", metavar="KEY=N", action="append", default=[], help="such as wall_sec=10")
+    add("--allow-host", metavar="H", type=values.text, action="append", help="host, host:port or *.example.com")
+    add("--llm", metavar="FILE", help="YAML or JSON with the model's base_url, model, provider and api_key")
+    add("--llm-url", metavar="URL", type=values.text, help="the model's base URL")
+    add("--llm-model", metavar="NAME", type=values.text)
+    add("--llm-provider", metavar="NAME", type=values.text, help="such as openai or anthropic")
+    add("--llm-key-env", metavar="NAME", type=values.text, help="the variable that holds the model's key")
     add("--explain", action="store_true", help="print what the run would get, and run nothing")
     add("--json", action="store_true", help="print the whole result")
     connect.describe(parser)
@@ -61,6 +67,9 @@ def main(options: argparse.Namespace) -> Exit:
 
 def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
     context = values.json_object("--context", options.context)
+    if connection := _model(options):
+        earlier = context.get("_llm_conn")
+        context["_llm_conn"] = (earlier if isinstance(earlier, dict) else {}) | connection
     if workspace:
         context["workspace_dir"] = workspace
     elif not context.get("workspace_dir") and not context.get("role_id"):
@@ -74,9 +83,21 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
         "stdin": values.content("--stdin", options.stdin) if options.stdin else None,
         "env": values.variables(options.env),
         "packages": options.packages,
+        "allow_hosts": options.allow_host,
         "profile": options.profile,
         "limits": values.pairs(options.limit, "A limit"),
     }
+
+
+def _model(options: argparse.Namespace) -> Json:
+    """The key comes from a file or a variable: an argument would show in `ps`."""
+    connection = values.yaml_object("--llm", options.llm) if options.llm else {}
+    flags = {"base_url": options.llm_url, "model": options.llm_model, "provider": options.llm_provider}
+    if name := options.llm_key_env:
+        if name not in os.environ:  # it isn't quoted: it may be the key itself, given by mistake
+            raise Stop("--llm-key-env takes the name of a variable that is set.")
+        flags["api_key"] = values.variables([name])[name]
+    return connection | {key: value for key, value in flags.items() if value}
 
 
 def _follow(stream: RunStream) -> bool:
@@ -116,8 +137,9 @@ def _explain(found: Explanation, *, whole: bool) -> Exit:
     sections = {
         "profile": [f"{found.profile}, with the {found.launcher} launcher"],
         "command": [" ".join(found.command)],
-        "limits": [f"{key:9} {value:g}" for key, value in found.limits.items()],
+        "limits": [f"{key:10} {value:.10g}" for key, value in found.limits.items()],
         "mounts": found.mounts,
+        "hosts": found.hosts,
         "variables": found.variables,
         "warnings": found.warnings,
     }

@@ -60,6 +60,7 @@ class EventPrinter:
     def __init__(self) -> None:
         self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._status = ""
+        self._hosts: set[tuple[str | None, int | None]] = set()
         self._mid_line = False
 
     def show(self, event: Event) -> None:
@@ -69,6 +70,10 @@ class EventPrinter:
             self._write(text)
         elif event.type == "progress":
             self._progress(one_line(event.message or ""), event.fraction)
+        elif event.type == "network" and (event.host, event.port) not in self._hosts:
+            self._hosts.add((event.host, event.port))
+            verdict = "allowed" if event.allowed else "refused"
+            self._write(f"{self._line_break()}network: {one_line(event.host or '')}:{event.port} {verdict}\n")
         elif event.type == "queued":
             self._progress("waiting for a free slot", None)
         elif event.type == "started":

@@ -47,6 +47,15 @@ def json_object(flag: str, given: str | None) -> Json:
         raise Stop(f"{flag} must be a JSON object: {error}.") from None
 
 
+def yaml_object(flag: str, path: str) -> Json:
+    from runnerd import bounded_yaml
+
+    try:
+        return msgspec.convert(bounded_yaml.load(content(flag, path)), Json)
+    except ValueError as error:
+        raise Stop(f"{flag} {path}: {error}.") from None
+
+
 def pairs(words: list[str], what: str) -> Json:
     """`key=value`, where a value is JSON if it can be, and else text."""
     found = {}

@@ -37,6 +37,7 @@ class RunOptions(TypedDict, total=False):
     packages: Sequence[str] | None
     profile: str | None
     limits: Mapping[str, float] | None
+    allow_hosts: Sequence[str] | None
     launcher: LauncherName | None
 
 

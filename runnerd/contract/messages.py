@@ -15,7 +15,7 @@ MAX_CHUNK = 8 * 2**20  # in base64 it still fits a line
 
 RunStatus = Literal["ok", "failed", "killed", "rejected"]
 LauncherName = Literal["warm", "fresh"]
-EventType = Literal["queued", "started", "stdout", "stderr", "progress"]
+EventType = Literal["queued", "started", "stdout", "stderr", "progress", "network"]
 
 
 class Params(Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,6 +29,8 @@ class AskedLimits(Params, frozen=True, omit_defaults=True):
     pids: _Count | None = None
     disk_mb: _Count | None = None
     output_mb: _Count | None = None
+    llm_calls: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+    llm_tokens: _Count | None = None
     queue_sec: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
@@ -43,6 +45,7 @@ class RunRequest(Params, frozen=True):
     packages: list[str] = []
     profile: Name | None = None
     limits: AskedLimits = AskedLimits()
+    allow_hosts: list[str] | None = None
     launcher: LauncherName | None = None
 
 
@@ -103,6 +106,9 @@ class Event(Struct, frozen=True, omit_defaults=True):
     text: str | None = None
     message: str | None = None
     fraction: float | None = None
+    host: str | None = None
+    port: int | None = None
+    allowed: bool | None = None
 
 
 class Artifact(Struct, frozen=True):
@@ -116,6 +122,10 @@ class Usage(Struct):
     wall_ms: float = 0.0
     cpu_ms: float = 0.0
     peak_memory_mb: float = 0.0
+    llm_calls: int = 0
+    llm_tokens: int = 0
+    llm_input_tokens: int = 0
+    llm_output_tokens: int = 0
 
 
 class RunResult(Struct, kw_only=True):
@@ -145,6 +155,7 @@ class Explanation(Struct, frozen=True, omit_defaults=True):
     command: list[str] = []
     limits: dict[str, float] = {}
     mounts: list[str] = []
+    hosts: list[str] = []
     variables: list[str] = []
     warnings: list[str] = []
 

@@ -14,11 +14,13 @@ import gc
 import importlib
 import io
 import json
+import logging
 import os
 import select
 import site
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from types import ModuleType
@@ -94,6 +96,9 @@ def prepare() -> None:
 
     A new loop would do too, and copy 150 pages to make.
     """
+    main_thread: Any = threading.main_thread()
+    main_thread._native_id = os.getpid()
+    vars(logging)["_startTime"] = time.time() if isinstance(vars(logging)["_startTime"], float) else time.time_ns()
     loop: Any = _event_loop()
     wanted = (loop._selector.fileno(), loop._ssock.fileno(), loop._csock.fileno())
     poll, pair = select.epoll(), _socket.socketpair()
@@ -119,6 +124,8 @@ def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
     try:
         with open(layout.STDIN, "rb", buffering=0) as one, open(layout.CONTEXT, "rb", buffering=0) as other:
             input_data, context = json.loads(one.read()), json.loads(other.read())
+        if hasattr(os, "process_cpu_count"):  # pools use it since 3.13, and this Python started before its variables
+            vars(os)["process_cpu_count"] = lambda: min(len(os.sched_getaffinity(0)), os.cpu_count() or 1)
         sys.argv[:] = [job["handler"]]
         sys.path[:0] = job["import_path"]
         for packages in job["import_path"][1:]:

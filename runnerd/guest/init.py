@@ -4,8 +4,9 @@ It talks on a control socket that the skill never holds, so the daemon can belie
 exits, for whatever reason, the kernel kills the rest of the pid namespace. It exits when the
 daemon's end closes, so a run can't outlive a daemon that was killed.
 
-    guest:  {ready} and init's pidfd    the worker is confined, and waits
+    guest:  {ready}                     the worker is confined, and waits; with init's pidfd and a listener
     daemon: {binds, …}                  init checks the mounts and lets the worker go
+    guest:  {opened}                    only if the order had ports; with their listeners
     daemon: {signal}                    at any time after that
     guest:  {exit_code, cpu_sec, …}     every other process of the run is gone
     guest:  {error}                     instead of any of the above: no skill code has run
@@ -14,6 +15,7 @@ daemon's end closes, so a run can't outlive a daemon that was killed.
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # see packets.py
+import _socket
 import os
 import resource
 import select
@@ -60,11 +62,15 @@ def serve(account: list[int] | None, fds: list[int], setup: Setup) -> NoReturn:
             pid, gate = _start_worker(account, fds[1:], setup)
             setup.build_root()
             children = _watch_children()
-            packets.send(control, {"ready": True}, [os.pidfd_open(1)])
+            packets.send(
+                control, {"ready": True}, [os.pidfd_open(1), _listen("127.0.0.1", layout.EXIT_PORT)], close=True
+            )
 
             order, sources = packets.receive(control)
             setup.mount(order, sources)
             _check_binds(order["binds"])
+            if order["ports"]:
+                _open_ports(control, order["ports"])
             privileges.confine_init(account)
             packets.send(gate, {})
         except (OSError, EOFError) as error:
@@ -95,6 +101,22 @@ def _start_worker(account: list[int] | None, fds: list[int], setup: Setup) -> tu
     if "error" in answer:
         raise OSError(answer["error"])
     return pid, gate
+
+
+def _listen(address: str, port: int) -> int:
+    """On the sandbox's own loopback. The daemon accepts on it, and that is the only way out."""
+    sock = packets.Socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+    sock.bind((address, port))
+    sock.listen(128)
+    return sock.detach()
+
+
+def _open_ports(control: packets.Socket, wanted: list[tuple[str, int]]) -> None:
+    opened = {}
+    for number, (address, port) in enumerate(wanted):
+        with suppress(OSError):  # below 1024, or no IPv6; the daemon warns of it
+            opened[number] = _listen(address, port)
+    packets.send(control, {"opened": list(opened)}, list(opened.values()), close=True)
 
 
 def _watch_children() -> int:

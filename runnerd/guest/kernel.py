@@ -42,6 +42,8 @@ _MOVE_MOUNT_F_EMPTY_PATH = 4
 
 # Calls added since Linux 5.1 have one number on every architecture, and older libcs lack them.
 _NUMBERS = {"open_tree": 428, "move_mount": 429, "openat2": 437, "mount_setattr": 442}
+_NUMBERS["kcmp"] = 312 if os.uname().machine == "x86_64" else 272  # an older one; this is arm64's
+_KCMP_VM = 1
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # keeps the GIL, as `fork` needs; no call here waits for long
 _syscall = _libc.syscall
@@ -63,8 +65,8 @@ def _call(name: str, *arguments: int | bytes | str | None) -> int:
 def fork() -> int:
     """libc's, for a process with one thread and no lock held.
 
-    `os.fork` also rebuilds the state of threading and logging, which here can't be stale. That
-    writes to some 200 pages, and copying them costs more than the fork.
+    `os.fork` also rebuilds the state of threading and logging, which writes to some 200 pages;
+    copying them costs more than the fork. handler.prepare mends the little that goes stale.
     """
     return _call("fork")
 
@@ -106,6 +108,13 @@ def mount_setattr(tree: int, flags: int) -> None:
 
 def move_mount(tree: int, target: str) -> None:
     _call("move_mount", tree, "", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def share_memory(one: int, other: int) -> bool:
+    try:
+        return _call("kcmp", one, other, _KCMP_VM, 0, 0) == 0
+    except OSError:
+        return False
 
 
 def syncfs(fd: int) -> None:

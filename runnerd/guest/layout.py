@@ -8,6 +8,8 @@ CONTEXT = "/.runnerd/context.json"
 STDIN = "/.runnerd/stdin"
 NEXT_ROOT = "/.next"  # in a template: where each of its children builds a root
 
+EXIT_PORT = 61080  # on the sandbox's loopback: the proxy and the gateway. Above the ephemeral ports
+
 UID = GID = 1000
 
 MAX_PACKET = 128 * 1024

@@ -29,11 +29,13 @@ def encode(message: dict[str, Any]) -> bytes:
     return marshal.dumps(message, _FORMAT)
 
 
-def send(sock: Socket, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
+def send(sock: Socket, message: dict[str, Any], fds: Sequence[int] = (), *, close: bool = False) -> None:
     data = encode(message)
     if len(data) > layout.MAX_PACKET:
         raise OSError(f"the run's paths take more than {layout.MAX_PACKET // 1024} KiB")
     sock.sendmsg([data], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))])
+    for fd in fds if close else ():
+        os.close(fd)
 
 
 def receive(sock: Socket, size: int = layout.MAX_PACKET) -> tuple[dict[str, Any], list[int]]:

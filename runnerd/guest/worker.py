@@ -88,6 +88,7 @@ def _settle(job: dict[str, Any]) -> None:
 
 
 def _execute(argv: list[str]) -> NoReturn:
-    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
-        _signal.signal(ignored_by_python, _signal.SIG_DFL)
+    for number in range(1, _signal.SIGRTMIN):  # Python ignores some, and whoever started the daemon may have too
+        if _signal.getsignal(number) == _signal.SIG_IGN:
+            _signal.signal(number, _signal.SIG_DFL)
     os.execv(argv[0], argv)

@@ -21,6 +21,9 @@ def with_cure(outcome: Outcome, stderr: str) -> Outcome:
     if outcome.reason not in ("exception", "exit_code"):
         return outcome
     error = outcome.envelope["error"]
+    if "No space left on device" in error or "ENOSPC" in error:
+        hint = "/tmp and /dev/shm are in memory, and hold up to the limit memory_mb. Else the workspace's disk is full."
+        return failure(outcome.reason, f"{error}\n{hint}")
     cure = _cure(f"{stderr[-_LOOKED_AT:]}\n{error}")
     return failure(outcome.reason, f"{error}\n{cure}", error_type="config") if cure else outcome
 

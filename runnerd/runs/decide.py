@@ -11,6 +11,8 @@ from runnerd.contract import environment
 from runnerd.contract.messages import AskedLimits, Json, LauncherName, Params, RunRequest
 from runnerd.contract.outcome import Rejected
 from runnerd.contract.secrets import Secrets
+from runnerd.egress.exits import Network
+from runnerd.runs.access import access
 from runnerd.sandbox.profiles import Limits, Profile
 from runnerd.sandbox.workspaces import Workspace, Workspaces
 from runnerd.skills.skill import Skill
@@ -26,6 +28,7 @@ class Decision:
     input: Json
     context: Json
     variables: dict[str, str]
+    network: Network | None
     secrets: Secrets
     workspace: Workspace | None
     profile: Profile
@@ -59,7 +62,7 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
     tenant = _tenants_wishes(context)
     profile, profile_warnings = _profile(request, tenant, skill, profiles)
     limits, limit_warnings = profile.grant([skill.limits, tenant.limits or AskedLimits(), request.limits])
-    llm = environment.llm_variables(request.context) if skill.llm and profile.llm != "none" else {}
+    reach = access(request, tenant.allow_hosts, skill, profile, limits)
     if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
         input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
     own = _declared_variables(request, skill, context) | request.env
@@ -68,13 +71,16 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
         skill,
         input_data,
         context,
-        variables=own | llm,
-        secrets=Secrets([*own.values(), *(value for name, value in llm.items() if _IS_SECRET.search(name))]),
+        variables=reach.variables | own,
+        network=reach.network,
+        secrets=Secrets(
+            [*own.values(), *(value for name, value in reach.variables.items() if _IS_SECRET.search(name))]
+        ),
         workspace=workspaces.locate(request.context),
         profile=profile,
         limits=limits,
         launcher="fresh" if "fresh" in (request.launcher, profile.launcher) else "warm",
-        warnings=[*input_warnings, *profile_warnings, *limit_warnings],
+        warnings=[*input_warnings, *profile_warnings, *limit_warnings, *reach.warnings],
     )
 
 

@@ -109,7 +109,7 @@ class Engine:
                 run.workspace_dir = decision.workspace.path if decision.workspace else None
             if run.stop_reason:
                 return verdict.stopped(run.stop_reason)
-            outcome = await execute(run, staged, self.launchers)
+            outcome = await execute(run, staged, self.launchers, self.site.dialer)
         if outcome.status == "ok" and skill.output_schema is not None and not decision.request.script:
             return await self._schemas.check_output(skill.output_schema, outcome)
         return cures.with_cure(outcome, run.stderr)

@@ -27,6 +27,7 @@ async def explain(engine: Engine, request: RunRequest) -> Explanation:
         command=[printable(word) for word in plan.job.argv or [plan.system.python, plan.job.handler]],
         limits=msgspec.structs.asdict(plan.limits),
         mounts=[printable(str(mount)) for mount in (*plan.system.mounts, *plan.mounts)],
+        hosts=[str(rule) for rule in decision.network.grants.rules] if decision.network else [],
         variables=sorted(plan.job.env),
         warnings=[printable(warning) for warning in (*skill.warnings, *decision.warnings, *staged.warnings)],
     )

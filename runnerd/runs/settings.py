@@ -26,6 +26,10 @@ class Settings(Params, frozen=True, kw_only=True):
     builds: bool = True
     python_index: _Url | None = None
     npm_registry: _Url | None = None
+    build_hosts: tuple[str, ...] = ()
+    upstream_proxy: str | None = None
+    no_proxy: str | None = None
+    network_idle_sec: Annotated[float, Meta(gt=0)] = 300
     run_as: str = "nobody"
     cgroups: Literal["auto", "required", "never"] = "auto"
 

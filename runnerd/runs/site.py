@@ -3,7 +3,10 @@
 import os
 import pwd
 from collections.abc import Sequence
+from urllib.request import getproxies_environment
 
+from runnerd.egress.dialer import Dialer
+from runnerd.egress.urls import Url
 from runnerd.runs.settings import Settings
 from runnerd.sandbox import plan, seccomp
 from runnerd.sandbox.cgroups import NotDelegated, Subtree
@@ -28,6 +31,7 @@ class Site:
         self.profiles = load_profiles(settings.profiles)
         self.catalogue = Catalogue(settings.skills)
         self.workspaces = Workspaces(settings.workspaces_root, lent_workspace)
+        self.dialer = _dialer(settings)
         self.cores = os.cpu_count() or 1
         account = self.account_to_let_in = _account(settings.run_as)
         if account and lent_workspace and (owner := os.stat(lent_workspace)).st_uid != 0:
@@ -62,6 +66,16 @@ class Site:
                     os.makedirs(folder, 0o770, exist_ok=True)
             self._masks[system] = plan.masks(system, self._private)
         return self._masks[system]
+
+
+def _dialer(settings: Settings) -> Dialer:
+    usual = getproxies_environment()
+    proxy = settings.upstream_proxy if settings.upstream_proxy is not None else usual.get("https") or usual.get("http")
+    try:
+        upstream = Url.parse(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+    except ValueError as error:
+        raise ConfigError(f"`upstream_proxy`, or else $HTTPS_PROXY, is wrong: {error}") from None
+    return Dialer(upstream, settings.no_proxy or usual.get("no", ""), settings.network_idle_sec)
 
 
 def _account(name: str) -> Account | None:

@@ -66,8 +66,10 @@ async def stage(prepared: Prepared, site: Site, descriptors: ExitStack) -> Stage
         env=variables,
         rlimits=plan.rlimits(limits, disk.before.largest_file if disk else 0, cgroup=site.has_cgroups),
     )
-    launch = plan.LaunchPlan(system, tuple(mounts), job, limits, decision.launcher)
-    return Staged(launch, disk, warnings + context_warnings, decision.secrets)
+    launch = plan.LaunchPlan(
+        system, tuple(mounts), job, limits, decision.launcher, decision.network.ports if decision.network else ()
+    )
+    return Staged(launch, disk, warnings + context_warnings, decision.secrets, decision.network)
 
 
 async def _disk(workspace: Workspace, folder: int, home: int, site: Site) -> Disk:

@@ -29,9 +29,14 @@ _LIMITS = {
 _STDERR_IN_ERROR = 2000
 
 # What programs say when an rlimit refuses them. Only a cgroup keeps count of that.
-_FORK_REFUSED = re.compile(r"Resource temporarily unavailable|can't start new thread|[Cc]annot fork|EAGAIN")
+_FORK_REFUSED = re.compile(
+    r"can't start new thread|[Cc]annot fork"
+    r"|(?:fork|thread|spawn|_execute_child)(?s:.){0,200}(?:temporarily unavailable|EAGAIN)"
+)
 _WRITE_REFUSED = re.compile(r"OSError: \[Errno 27\]|SIGXFSZ|File size limit exceeded|EFBIG: ")
-_ALLOCATION_REFUSED = re.compile(r"^MemoryError$|instance of 'std::bad_alloc'|allocation failed$", re.MULTILINE)
+_ALLOCATION_REFUSED = re.compile(
+    r"^MemoryError$|OSError: \[Errno 12\]|instance of 'std::bad_alloc'|allocation failed$", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,9 @@ def _of_exit(exit_code: int, words: str) -> Outcome:
 def _refusal_behind(outcome: Outcome, evidence: Evidence, limits: Limits) -> str | None:
     """The limit that made a run crash by refusing it something. One that copes with a refusal isn't blamed."""
     words = outcome.envelope["error"]
-    if evidence.reading.fork_refused or (evidence.report.last_pid > limits.pids and _FORK_REFUSED.search(words)):
+    if evidence.reading.fork_refused or (
+        evidence.report.last_pid > limits.pids and _FORK_REFUSED.search(_end(evidence.stderr))
+    ):
         return "pids"
     if _WRITE_REFUSED.search(words):
         return "disk"

@@ -12,13 +12,16 @@ import trio
 from runnerd.contract import envelope
 from runnerd.contract.messages import EventType
 from runnerd.contract.secrets import Secrets
+from runnerd.egress.dialer import Dialer
+from runnerd.egress.exits import Network
 from runnerd.runs import verdict
 from runnerd.runs.output import Channel, Stream, Tail
 from runnerd.runs.run import Run
+from runnerd.runs.traffic import Traffic
 from runnerd.sandbox import survey
 from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.profiles import MIB
-from runnerd.sandbox.sandbox import Sandbox, watching
+from runnerd.sandbox.sandbox import Report, Sandbox, watching
 from runnerd.sandbox.watchdog import Reading
 
 GRACE_SEC = 2  # from a cancel to the kill
@@ -44,10 +47,12 @@ class Staged:
     disk: Disk | None
     warnings: list[str]
     secrets: Secrets
+    network: Network | None
 
 
 class Watch:
-    def __init__(self, run: Run, staged: Staged, sandbox: Sandbox) -> None:
+    def __init__(self, run: Run, staged: Staged, sandbox: Sandbox, dialer: Dialer) -> None:
+        self._traffic = Traffic(run, staged.network, dialer, self._spend_on_event)
         self.run = run
         self.staged = staged
         self.sandbox = sandbox
@@ -63,22 +68,19 @@ class Watch:
 
     async def until_gone(self) -> verdict.Evidence:
         run, began = self.run, trio.current_time()
+        ports = await self.sandbox.opened_ports() if self.staged.plan.ports else {}
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._enforce, began + self._limits.wall_sec)
             await run.emit("started")
-            await self._relay()
+            self._traffic.serve_ports(ports, nursery)
+            await self._relay(nursery)
             nursery.cancel_scope.cancel()
         if self._room >= 0:  # output that was cut may end inside a secret
             await self._say("stdout", self._stdout.feed(b"", final=True))
             await self._say("stderr", self._stderr.feed(b"", final=True))
 
         report = self.sandbox.report()
-        last = (
-            self.sandbox.cgroup.read()
-            if self.sandbox.cgroup
-            else Reading(report.cpu_sec, max(report.max_rss, sum(report.stored.values())))
-        )
-        reading = self._peak.merged(last)
+        reading = self._peak.merged(self._last_reading(report))
         run.exit_code = report.exit_code
         run.stdout, run.stderr = self._stdout.tail(), self._stderr.tail()
         run.truncated = self._stdout.truncated or self._stderr.truncated
@@ -96,18 +98,28 @@ class Watch:
             stderr=run.stderr,
         )
 
+    def _last_reading(self, report: Report) -> Reading:
+        if self.sandbox.cgroup:
+            return self.sandbox.cgroup.read()
+        # The kernel's high-water mark catches a peak between samples, but it also counts mapped files.
+        mapped = max(self._peak.mapped, self.staged.disk.before.largest_file if self.staged.disk else 0)
+        return Reading(report.cpu_sec, max(report.max_rss - mapped, sum(report.stored.values())))
+
     # Relaying
 
-    async def _relay(self) -> None:
+    async def _relay(self, nursery: trio.Nursery) -> None:
         sandbox = self.sandbox
         sources = [sandbox.stdout, sandbox.stderr, sandbox.channel.fileno()]
         control = sandbox.control.fileno()
-        with watching(sandbox.pidfd, control, *sources) as poll:
+        with watching(sandbox.pidfd, control, sandbox.exit_listener, *sources) as poll:
             over = False
             while True:
                 if not over:
                     await trio.lowlevel.wait_readable(poll)
                 ready = [fd for fd, _ in poll.poll(0)]
+                if sandbox.exit_listener in ready:  # only now does the run pay for having a network
+                    poll.unregister(sandbox.exit_listener)
+                    self._traffic.serve_http(sandbox, nursery)
                 if not over and (control in ready or sandbox.pidfd in ready):
                     over = sandbox.is_over()
                     if control in ready:
@@ -131,7 +143,7 @@ class Watch:
             data = b""
         if fd == self.sandbox.channel.fileno():
             for progress in self._channel.feed(data):
-                if self._spend(len(progress.message.encode()) + _EVENT_COST):
+                if self._spend_on_event(progress.message):
                     members = {k: v for k, v in msgspec.structs.asdict(progress).items() if v is not None}
                     await self.run.emit("progress", **members)
                     await trio.lowlevel.checkpoint()  # one chunk can hold thousands
@@ -151,6 +163,9 @@ class Watch:
     async def _say(self, stream: EventType, text: str) -> None:
         if text:
             await self.run.emit(stream, text=text)
+
+    def _spend_on_event(self, text: str) -> bool:
+        return self._spend(len(text.encode()) + _EVENT_COST)
 
     def _spend(self, size: int) -> bool:
         self._room -= size

@@ -25,7 +25,7 @@ OPTIONAL = {
     "--size": "/tmp and /dev/shm are bounded by the memory limit alone",
 }
 
-_NAMESPACES = ("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
+_NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 
 APPARMOR = "install apparmor-profiles, and enable its bwrap-userns-restrict profile."
 CONTAINER = (
@@ -39,7 +39,7 @@ _CURES = {
         "Namespaces are denied here. Set the sysctls user.max_user_namespaces and, where it exists, "
         f"kernel.unprivileged_userns_clone above 0. In a container, {CONTAINER}"
     ),
-    "execvp": "The profile's `python` must exist, and lie under one of its `mounts`.",
+    "execvp|Traceback|Error: ": "The profile's `python` must be 3.9 or later, and lie under one of its `mounts`.",
 }
 
 

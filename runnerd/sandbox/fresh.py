@@ -27,7 +27,6 @@ class FreshLauncher:
     @asynccontextmanager
     async def launch(self, plan: LaunchPlan) -> AsyncIterator[Sandbox]:
         privileges = _AS_ROOT if self._confinement.account else _AS_USER
-        privileges = [*privileges, *([] if plan.host_network else ["--unshare-net"])]
         async with (
             self._bwrap.start(plan.system, plan.mounts, privileges, "init") as (bwrap, door),
             Sandbox(self._confinement) as sandbox,

@@ -44,6 +44,13 @@ class Launchers:
         except Unavailable as error:
             self.why_not_warm = str(error)
 
+    async def problem_with(self, system: System) -> str | None:
+        try:
+            await probe(self._fresh(), system)
+        except Unavailable as error:
+            return str(error)
+        return None
+
     @asynccontextmanager
     async def launch(self, plan: LaunchPlan) -> AsyncIterator[tuple[LauncherName, Sandbox]]:
         async with AsyncExitStack() as stack:

@@ -29,6 +29,7 @@ _POOL_SIZES = (
     "POLARS_MAX_THREADS",
     "RAYON_NUM_THREADS",
     "GOMAXPROCS",
+    "PYTHON_CPU_COUNT",
 )
 RESERVED = ("/.runnerd", "/etc", "/proc", "/sys", SKILLS, HOME)
 
@@ -51,7 +52,7 @@ class LaunchPlan:
     job: Job
     limits: Limits
     launcher: LauncherName
-    host_network: bool = False  # for builds alone, in which no code of a skill's or a package's runs
+    ports: tuple[tuple[str, int], ...] = ()  # to listen on inside, for the daemon to carry out
 
     @property
     def in_memory(self) -> list[str]:
@@ -101,11 +102,6 @@ def private_mounts(limits: Limits, host_cores: int, *, scratch: bool) -> list[Ru
     if (cores := core_count(limits, host_cores)) < host_cores:
         mounts.append(File("/sys/devices/system/cpu/online", f"0-{cores - 1}\n".encode()))
     return mounts
-
-
-def name_resolution() -> list[File]:
-    with open("/etc/resolv.conf", "rb") as file:
-        return [File("/etc/resolv.conf", file.read())]
 
 
 def check_workspace(path: str, system: System, mounts: Iterable[RunMount]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -9,6 +10,7 @@ from msgspec import Meta, Struct, structs
 
 from runnerd import bounded_yaml, places
 from runnerd.contract.messages import AskedLimits, LauncherName, Params
+from runnerd.egress.rules import Rule
 
 MIB = 2**20
 
@@ -28,6 +30,19 @@ class Limits(Struct, frozen=True):
     disk_mb: int
     output_mb: int
     queue_sec: float
+    llm_calls: int = 0
+    llm_tokens: int = 0
+
+
+class NetworkPolicy(Params, frozen=True, omit_defaults=True, dict=True):
+    """Whose hosts are granted: nobody's, the request's, or also those that a skill or tenant declares."""
+
+    grants: Literal["none", "request", "declared"] | None = None
+    hosts: tuple[str, ...] = ()
+
+    @cached_property
+    def rules(self) -> tuple[Rule, ...]:
+        return tuple(map(Rule.parse, self.hosts))
 
 
 class Profile(Struct, frozen=True):
@@ -37,7 +52,8 @@ class Profile(Struct, frozen=True):
     mounts: tuple[str, ...]
     python: str | None = None
     launcher: LauncherName = "warm"
-    llm: Literal["direct", "none"] = "direct"
+    network: NetworkPolicy = NetworkPolicy("request")
+    llm: Literal["gateway", "direct", "none"] = "gateway"
     skill_selectable: bool = False
 
     def grant(self, wishes: Iterable[AskedLimits]) -> tuple[Limits, list[str]]:
@@ -50,7 +66,7 @@ class Profile(Struct, frozen=True):
             if value > (ceiling := getattr(self.max_limits, key)):
                 asked[key] = ceiling
                 warnings.append(
-                    f"{key} was lowered from {value:g} to {ceiling:g}, the ceiling of the profile '{self.name}'."
+                    f"{key} was lowered from {value:.10g} to {ceiling:.10g}, the ceiling of the profile '{self.name}'."
                 )
         return structs.replace(self.limits, **asked), warnings
 
@@ -62,7 +78,8 @@ class _ProfileFile(Params, frozen=True, omit_defaults=True):
     mounts: tuple[_AbsolutePath, ...] = ()
     python: _AbsolutePath | None = None
     launcher: LauncherName | None = None
-    llm: Literal["direct", "none"] | None = None
+    network: NetworkPolicy = NetworkPolicy()
+    llm: Literal["gateway", "direct", "none"] | None = None
     skill_selectable: bool = False
 
 
@@ -86,7 +103,7 @@ def load_profiles(operators_folder: str | None = None) -> dict[str, Profile]:
             raise ConfigError(f"{path}: `extends` goes in a circle")
         own: dict[str, Any] = msgspec.to_builtins(read_config_file(path, _ProfileFile))
         parent = own.pop("extends", None)
-        inherited: dict[str, Any] = {"limits": {}, "max_limits": {}, "mounts": ()}
+        inherited: dict[str, Any] = {"limits": {}, "max_limits": {}, "mounts": (), "network": {"grants": "request"}}
         if parent is not None:
             parents_path = (shipped if parent == name else paths).get(parent)
             if parents_path is None:
@@ -97,7 +114,10 @@ def load_profiles(operators_folder: str | None = None) -> dict[str, Profile]:
         lowered = {key: min(value, ceilings.get(key, value)) for key, value in inherited["limits"].items()}
         limits = lowered | own.get("limits", {})
         mounts = tuple(dict.fromkeys(map(os.path.normpath, (*inherited["mounts"], *own.get("mounts", ())))))
-        return inherited | own | {"limits": limits, "max_limits": limits | ceilings, "mounts": mounts}
+        network = inherited["network"] | own.get("network", {})
+        return (
+            inherited | own | {"network": network, "limits": limits, "max_limits": limits | ceilings, "mounts": mounts}
+        )
 
     return {name: _checked(name, path, flatten(name, path, ())) for name, path in paths.items()}
 
@@ -107,6 +127,12 @@ def _checked(name: str, path: str, members: dict[str, Any]) -> Profile:
         profile = msgspec.convert({"name": name, **members}, Profile)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{path}: {error}. Set it, or add `extends: default`") from None
+    for host in profile.network.hosts:
+        try:
+            if (rule := Rule.parse(host)).is_private and not rule.port:
+                raise ValueError("a private address needs its port")
+        except ValueError as error:
+            raise ConfigError(f"{path}: '{host}' in `network.hosts` is wrong: {error}") from None
     for key in Limits.__struct_fields__:
         if getattr(profile.limits, key) > (ceiling := getattr(profile.max_limits, key)):
             raise ConfigError(f"{path}: `limits.{key}` is above `max_limits.{key}` ({ceiling:g}); raise that too")

@@ -103,6 +103,7 @@ class Sandbox:
             if self._init is not None and not self.is_gone():
                 self.kill()
                 await trio.lowlevel.wait_readable(self._init)
+            self._init = None  # its number is about to be another run's, and this may be called again
 
     # Starting
 
@@ -122,6 +123,7 @@ class Sandbox:
         if "error" in answer:
             raise Unavailable(f"The sandbox could not be set up: {answer['error']}. `runnerd doctor` checks why.")
         self._init = self._ours.enter_context(beneath.held(fds[0]))
+        self.exit_listener: int = self._ours.enter_context(beneath.held(fds[1]))
 
     def begin(self, plan: LaunchPlan, steps: Sequence[Any] = (), sources: Sequence[int] = ()) -> None:
         """Let the job go, once init has carried out the `steps` of the plan that bwrap hasn't."""
@@ -133,8 +135,27 @@ class Sandbox:
             if isinstance(mount, mounts.Bind) and mount.fd is not None
         }
         with beneath.held(mounts.sealed(packets.encode(msgspec.structs.asdict(plan.job)))) as job:
-            packets.send(self.control, {"steps": steps, "binds": binds, "in_memory": plan.in_memory}, sources)
-            packets.send(self.channel, {}, [job])
+            packets.send(self.channel, {}, [job])  # it waits at the gate, which only the order opens
+            order = {"steps": steps, "binds": binds, "in_memory": plan.in_memory, "ports": plan.ports}
+            packets.send(self.control, order, sources)
+
+    async def opened_ports(self) -> dict[int, int]:
+        """After beginning a plan that has ports: the listeners, by their position in it."""
+        with trio.move_on_after(START_SEC):
+            await trio.lowlevel.wait_readable(self.control)
+        with suppress(EOFError, BlockingIOError):
+            answer, fds = packets.receive(self.control)
+            if "opened" in answer:
+                return dict(
+                    zip(answer["opened"], [self._ours.enter_context(beneath.held(fd)) for fd in fds], strict=True)
+                )
+            self._report = msgspec.convert(answer, Report)
+        return {}
+
+    def close_exit(self) -> None:
+        """For a run without a proxy: connections to it are refused."""
+        with socket.fromfd(self.exit_listener, socket.AF_INET, socket.SOCK_STREAM) as listener:
+            listener.shutdown(socket.SHUT_RDWR)
 
     # Watching
 
@@ -160,7 +181,7 @@ class Sandbox:
         if self.cgroup:
             return self.cgroup.read(), stored
         reading = await trio.to_thread.run_sync(watchdog.sample, pid, abandon_on_cancel=True)
-        return replace(reading, memory=reading.memory + sum(stored.values())), stored
+        return replace(reading, memory=reading.memory + max(sum(stored.values()) - reading.shared, 0)), stored
 
     def report(self) -> Report:
         if self._report is _SILENCE:

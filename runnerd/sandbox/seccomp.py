@@ -35,7 +35,7 @@ ALLOWED = {
         capget capset getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid setgid
         setgroups setregid setresgid setresuid setreuid setuid""",
     "scheduling and limits, which can only be lowered": """
-        getcpu getpriority getrlimit getrusage ioprio_get prlimit64 sched_get_priority_max
+        getcpu getpriority getrlimit getrusage ioprio_get sched_get_priority_max
         sched_get_priority_min sched_getaffinity sched_getattr sched_getparam sched_getscheduler
         sched_rr_get_interval sched_setaffinity sched_setattr sched_setparam sched_setscheduler sched_yield
         setpriority setrlimit times""",
@@ -125,6 +125,7 @@ def compile_filter(*, cgroup: bool, architecture: str = "NATIVE") -> bytes:
     for names in UNSUPPORTED.values():
         add(seccomp.ERRNO(errno.EOPNOTSUPP), names)
     add(seccomp.ALLOW, "clone", seccomp.Arg(0, seccomp.MASKED_EQ, _NEW_NAMESPACE, 0))
+    add(seccomp.ALLOW, "prlimit64", is_int(0, 0))  # its own alone: lowering init's would silence its report
     for family in _FAMILIES:
         add(seccomp.ALLOW, "socket socketpair", is_int(0, family))
     add(seccomp.ALLOW, "socket", is_int(0, socket.AF_NETLINK), is_int(2, socket.NETLINK_ROUTE))  # getaddrinfo

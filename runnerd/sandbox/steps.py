@@ -19,7 +19,7 @@ def skeleton(system: System) -> list[Step]:
         ("new", "/proc", ("proc", None)),
         ("system", "/dev", True),
         ("new", "/dev/pts", ("devpts", "newinstance,ptmxmode=0666,mode=620")),
-        *(("new", target, ("tmpfs", "mode=1777,size=4096")) for target in _MADE_AHEAD),
+        *(("new", target, ("tmpfs", "mode=1777,size=1m")) for target in _MADE_AHEAD),
         ("system", "/etc", True),  # in one piece: no run's mount lies below it
     ]
     for mount in system.mounts:

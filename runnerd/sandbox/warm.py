@@ -74,7 +74,6 @@ class _Template:
         capabilities = _CAPABILITIES + (_AS_ROOT if confinement.account else ())
         options = ["--setenv", "LD_BIND_NOW", "1"]  # once, and not again in every fork
         options += [
-            "--unshare-net",
             "--dir",
             layout.NEXT_ROOT,
             *(word for name in capabilities for word in ("--cap-add", name)),

@@ -58,6 +58,7 @@ class Skill:
     profile: str | None = None
     limits: AskedLimits = AskedLimits()  # noqa: RUF009 (it is frozen)
     llm: bool = True
+    hosts: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     keywords: tuple[str, ...] = ()
     category: str = ""
@@ -118,6 +119,7 @@ def _described(place: Place, scope: str, declared: _Declared, top_level: frozens
         profile=declared.get("profile", Name, None),
         limits=msgspec.structs.replace(limits, wall_sec=wall_sec),
         llm=declared.get("llm", bool, True),
+        hosts=tuple(names(declared.values.get("network"))[:_MAX_NAMES]),
         aliases=tuple(names(declared.values.get("aliases"))[:_MAX_NAMES]),
         keywords=tuple(names(declared.values.get("trigger_keywords"))[:_MAX_NAMES]),
         category=", ".join(names(declared.values.get("category")))[:100],

@@ -71,7 +71,7 @@ def test_explain_shows_what_the_run_then_gets_and_no_value(lab):
     name = lab.handler("open('ran', 'w'); return sorted(os.environ)")
     words = ["run", name, "--socket", lab.daemon.socket, "--context", json.dumps(context), "--env", "TOKEN=hush"]
     shown = cli(*words, "--explain", "--limit", "pids=20").stdout.decode()
-    assert f"writable  {workspace}\n" in shown and "pids      20\n" in shown and "TOKEN" in shown
+    assert f"writable  {workspace}\n" in shown and "pids       20\n" in shown and "TOKEN" in shown
     assert "hush" not in shown
     variables = json.loads(cli(*words, "--explain", "--json").stdout)["variables"]
     assert not os.listdir(workspace)

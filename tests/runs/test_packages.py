@@ -136,6 +136,15 @@ def test_a_build_runs_no_packages_code_and_asks_no_other_index(site, index):
     assert not list(site.environments.glob("*/ran"))
 
 
+def test_a_build_reaches_only_the_indexs_hosts(site, index):
+    with serving(index) as other:
+        index.wheel("elsewhere", {})
+        link = f'<a href="http://127.0.0.2:{other.port}/files/elsewhere-1.0-py3-none-any.whl">a</a>'
+        index.pages["/simple/elsewhere/"] = link.encode(), "text/html"
+        error = site.python("pass", packages=["elsewhere"]).envelope["error"]
+    assert f"add 127.0.0.2:{other.port} to build_hosts" in error
+
+
 def test_an_operator_can_turn_builds_off():
     with open_lab(builds=False) as lab:
         assert "turned builds off" in lab.python("pass", packages=["alpha"]).envelope["error"]

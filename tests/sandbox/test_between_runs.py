@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -156,3 +157,10 @@ def test_where_the_template_gets_no_capabilities_runs_are_fresh_and_the_reason_i
         (reason,) = [line["because"] for line in lab.daemon.log() if line["event"] == "launcher_is_fresh"]
     assert "Operation not permitted" in reason
     assert b"Each run gets a fresh bwrap" in cli("doctor", env=environ).stdout
+
+
+def test_runs_of_both_launchers_go_side_by_side(lab):
+    name = lab.handler("return input['n']")
+    with ThreadPoolExecutor(6) as pool:
+        found = pool.map(lambda n: data(lab.using(("fresh", "warm")[n % 2]).run(name, input={"n": n})), range(60))
+        assert list(found) == list(range(60))

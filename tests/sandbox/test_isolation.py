@@ -127,9 +127,11 @@ def test_init_ignores_a_skills_signals_and_reaps_its_orphans(jail):
     body = """
         for number in signal.valid_signals():
             os.kill(1, number)
+        with contextlib.suppress(OSError):
+            resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0))
         os.system("true & true &")
         while len(glob.glob("/proc/[0-9]*")) > 2:
             time.sleep(0.01)
         return "alive"
     """
-    assert data(jail.python(body, "import glob", limits={"wall_sec": 60})) == "alive"
+    assert data(jail.python(body, "import contextlib, glob, resource", limits={"wall_sec": 60})) == "alive"

@@ -177,3 +177,25 @@ def test_a_skill_cannot_raise_its_own_limits(jail):
                 return name
     """
     assert data(jail.python(body, "import contextlib, resource")) is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "kept = b'x' * 70 * 2**20\nfor _ in range(150): subprocess.run('true')",
+        "from multiprocessing import shared_memory; kept = shared_memory.SharedMemory(create=True, size=70 * 2**20)\n"
+        "for n in range(0, kept.size, 4096): kept.buf[n] = 1\ntime.sleep(0.5); kept.unlink()",
+        "import mmap; file = open('big'); kept = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ); kept[::4096]; time.sleep(0.5)",
+    ],
+    ids=["vfork", "shared memory", "a mapped file"],
+)
+def test_memory_is_not_counted_twice_or_for_what_is_on_disk(jail, body):
+    context, workspace = jail.workspace()
+    with open(workspace / "big", "w") as file:
+        file.truncate(150 * MIB if "big" in body else 0)
+    assert jail.python(body, limits={"memory_mb": 128}, context=context).status == "ok"
+
+
+def test_many_processes_one_after_another_are_not_blamed_for_a_later_failure(jail):
+    body = "for _ in range(20): os.system('true')\nimport fcntl\nfor file in [open('a', 'w') for _ in 'ab']: fcntl.flock(file, 6)"
+    assert ending(jail.python(body, limits={"pids": 16})) == ("failed", "exception")

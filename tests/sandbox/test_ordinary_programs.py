@@ -67,6 +67,8 @@ def test_ca_bundles_are_there_through_red_hats_links_and_the_keys_beside_them_ar
     mounts = [f"{tmp_path}{path}" if path.startswith(("/etc/pki", "/etc/ssl")) else path for path in default.mounts]
     limits = {key: getattr(default.limits, key) for key in default.limits.__struct_fields__}
     with open_lab({"default": {"limits": limits, "mounts": mounts}}) as lab:
+        lab.using(launcher).client.run("checksums")
+        assert not [line for line in lab.daemon.log() if "launch" in line["event"]]
         source = f'cat "$SSL_CERT_FILE"; find {pki} ! -type d | xargs cat'
         assert data(lab.using(launcher).shell(source)) == "CA" * 4
 

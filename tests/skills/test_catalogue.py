@@ -104,7 +104,10 @@ def test_skills_are_found_in_every_shape_in_which_they_are_published(own):
 def test_a_broken_or_hostile_skill_hides_no_other(own):
     own.handler("return 'real'", name="report")
     own.handler("return 'impostor'", name="a_first", front="name: report\naliases: [word_count]")
-    write(own.skills, {"deep/SKILL.md": f"---\na: {'[' * 30_000}{']' * 30_000}\n---\n", "huge/SKILL.md": "x" * 2**21, "fifo/x": ""})
+    write(
+        own.skills,
+        {"deep/SKILL.md": f"---\na: {'[' * 30_000}{']' * 30_000}\n---\n", "huge/SKILL.md": "x" * 2**21, "fifo/x": ""},
+    )
     os.mkfifo(own.skills / "fifo/SKILL.md")
     problems = {os.path.basename(problem.path) for problem in own.client.list_skills().problems}
     assert problems == {"a_first", "deep", "huge", "fifo"}

@@ -13,6 +13,9 @@ from runnerd import beneath
 from runnerd.contract.messages import Json, RunRequest
 from runnerd.contract.outcome import Rejected
 from runnerd.contract.secrets import Secrets
+from runnerd.egress import exits
+from runnerd.egress.rules import Grants, Host, Target
+from runnerd.egress.urls import Url
 from runnerd.guest import kernel, layout
 from runnerd.runs.builds.recipes import BUILD, PackageSet
 from runnerd.runs.execute import execute
@@ -29,6 +32,7 @@ log = structlog.get_logger()
 LIMITS = Limits(wall_sec=900, cpu_sec=1800, memory_mb=2048, pids=512, disk_mb=10240, output_mb=4, queue_sec=0)
 _AT_ONCE = 2
 _MAX_LINES = 200  # of an installer's output, as progress
+_FILES_OF: dict[Host, str] = {"pypi.org": "files.pythonhosted.org"}
 
 Progress = Callable[[str], Awaitable[None]]
 
@@ -118,21 +122,36 @@ class Environments:
         assert draft.fd is not None
         disk = Disk(draft.fd, None, await survey.before(draft.fd, None, site.confinement.account))
         mounts = [*site.masks(wanted.system), *plan.private_mounts(LIMITS, site.cores, scratch=False), draft]
-        mounts += [*recipe.mounts, File(layout.STDIN, b""), *plan.name_resolution()]
-        variables = plan.system_variables(wanted.system, LIMITS, site.cores) | {"HOME": "/tmp"} | recipe.variables
+        mounts += [*recipe.mounts, File(layout.STDIN, b"")]
+        variables = (
+            plan.system_variables(wanted.system, LIMITS, site.cores)
+            | {"HOME": "/tmp"}
+            | exits.VARIABLES
+            | recipe.variables
+        )
         job = plan.Job(recipe.argv, "", [], BUILD, variables, plan.rlimits(LIMITS, 0, cgroup=site.has_cgroups))
-        launch = plan.LaunchPlan(wanted.system, tuple(mounts), job, LIMITS, "fresh", host_network=True)
+        network = _network([*recipe.urls, *site.settings.build_hosts])
+        launch = plan.LaunchPlan(wanted.system, tuple(mounts), job, LIMITS, "fresh", network.ports)
 
         async def relay(event: Json) -> None:
             build.say(*filter(None, (line.strip()[:200] for line in event.get("text", "").splitlines())))
 
         run = Run(RunRequest(wanted.key), relay)
-        outcome = await execute(run, Staged(launch, disk, [], Secrets(recipe.secrets)), self._launchers)
+        outcome = await execute(
+            run, Staged(launch, disk, [], Secrets(recipe.secrets), network), self._launchers, site.dialer
+        )
         if outcome.reason == "sandbox_unavailable":
             raise Rejected("sandbox_unavailable", outcome.envelope["error"])
         if outcome.reason:
-            said = " ".join(outcome.envelope["error"].split())
+            said = " ".join([*outcome.envelope["error"].split(), *(w for w in run.warnings if "build_hosts" in w)])
             raise Rejected("missing_dependency", f"The build failed, and {_needs(wanted)}. The installer said: {said}")
+
+
+def _network(places: list[str]) -> exits.Network:
+    """The index's hosts alone. The operator named them, so they may be private."""
+    targets = {Url.parse(place if "://" in place else f"https://{place}").target for place in places}
+    targets |= {Target(_FILES_OF[t.host], t.port) for t in targets if t.host in _FILES_OF}
+    return exits.Network(Grants(vouched=frozenset(targets)), None, "the operator can add {target} to build_hosts")
 
 
 def _needs(wanted: PackageSet) -> str:

@@ -1,0 +1,115 @@
+"""The daemon's connections to the outside: resolving, connecting, TLS, and the operator's upstream proxy."""
+
+import errno
+import functools
+import os
+import socket
+import ssl
+from dataclasses import dataclass
+from ipaddress import ip_address
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import h11
+import trio
+
+from runnerd.egress import rules
+from runnerd.egress.http import BROKEN, Peer, Refusal
+from runnerd.egress.rules import Address, Target
+from runnerd.egress.urls import Url
+
+_CONNECT_SEC = 10  # for each address
+_MAX_ADDRESSES = 6
+_RESOLVERS = 64  # threads of their own, so that slow names hold up nothing else of the daemon's
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way to a target: straight to one of the addresses that were checked, or by the upstream proxy."""
+
+    target: Target
+    addresses: list[Address]
+    proxy: Url | None = None
+
+
+class Dialer:
+    def __init__(self, upstream_proxy: Url | None, no_proxy: str, idle_sec: float) -> None:
+        self._upstream = upstream_proxy
+        self._no_proxy = no_proxy
+        self._resolvers = trio.CapacityLimiter(_RESOLVERS)
+        self.idle_sec = idle_sec
+
+    async def resolve(self, target: Target) -> list[Address]:
+        """Empty for a name that doesn't resolve."""
+        if not isinstance(target.host, str):
+            return [target.host]
+        look_up = functools.partial(socket.getaddrinfo, target.host.encode(), None, type=socket.SOCK_STREAM)
+        try:
+            found = await trio.to_thread.run_sync(look_up, abandon_on_cancel=True, limiter=self._resolvers)
+        except OSError:
+            return []
+        addresses = [ip_address(str(entry[4][0]).partition("%")[0]) for entry in found]
+        return list(dict.fromkeys(getattr(address, "ipv4_mapped", None) or address for address in addresses))
+
+    def route(self, target: Target, addresses: list[Address]) -> Route:
+        private = bool(addresses) and not any(map(rules.is_public, addresses))
+        if self._upstream and not private and not proxy_bypass_environment(str(target), {"no": self._no_proxy}):
+            return Route(target, [], self._upstream)
+        return Route(target, addresses)
+
+    async def connect(self, route: Route, *, tunnel: bool = True, tls_name: str | None = None) -> trio.abc.Stream:
+        """Without `tunnel`, a route by a proxy gives the connection to that proxy."""
+        stream: trio.abc.Stream
+        if proxy := route.proxy:
+            stream = await _open(proxy.target, await self.resolve(proxy.target), "the upstream proxy")
+        else:
+            stream = await _open(route.target, route.addresses, str(route.target))
+        try:
+            with trio.fail_after(3 * _CONNECT_SEC):
+                if proxy and proxy.tls:
+                    stream = await _secured(stream, proxy.name)
+                if proxy and tunnel:
+                    await _ask_for_tunnel(Peer(stream, h11.CLIENT, self.idle_sec), route.target, proxy)
+                return await _secured(stream, tls_name) if tls_name else stream
+        except BaseException as error:
+            await trio.aclose_forcefully(stream)
+            if isinstance(error, BROKEN):
+                raise Refusal(502, f"{route.target} can't be reached: {error.__cause__ or error!r}") from None
+            raise
+
+
+async def _open(target: Target, addresses: list[Address], called: str) -> trio.SocketStream:
+    cause = "its name doesn't resolve"
+    for address in addresses[:_MAX_ADDRESSES]:
+        try:
+            with trio.fail_after(_CONNECT_SEC):
+                return await trio.open_tcp_stream(str(address), target.port)  # a number: nothing is looked up again
+        except trio.TooSlowError:
+            cause = "it doesn't answer"
+        except OSError as error:
+            first = error.__cause__.exceptions[0] if isinstance(error.__cause__, ExceptionGroup) else error
+            cause = os.strerror(getattr(first, "errno", None) or errno.ECONNREFUSED)
+    raise Refusal(502, f"{called} can't be reached: {cause}")
+
+
+async def _ask_for_tunnel(peer: Peer, target: Target, proxy: Url) -> None:
+    headers = [("host", str(target)), *([("proxy-authorization", proxy.credentials)] if proxy.credentials else [])]
+    await peer.send(h11.Request(method="CONNECT", target=str(target), headers=headers), h11.EndOfMessage())
+    # A byte at a time, because what follows the head may already be the target's own first words.
+    head = b""
+    while not head.endswith(b"\r\n\r\n") and len(head) < 8192 and (byte := await peer.stream.receive_some(1)):
+        head += byte
+    peer.state.receive_data(head)
+    peer.state.receive_data(b"")
+    if (status := (await peer.response()).status_code) // 100 != 2:
+        raise Refusal(502, f"the upstream proxy answered {status} for {target}")
+
+
+async def _secured(stream: trio.abc.Stream, name: str) -> trio.abc.Stream:
+    secured = trio.SSLStream(stream, _tls_context(), server_hostname=name, https_compatible=True)
+    await secured.do_handshake()
+    return secured
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

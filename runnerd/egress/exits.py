@@ -1,0 +1,164 @@
+"""One run's ways out. The daemon accepts on sockets that listen inside the sandbox, so there is no relay."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import h11
+import structlog
+import trio
+
+from runnerd.contract.messages import Usage
+from runnerd.egress import proxy
+from runnerd.egress.dialer import Dialer, Route
+from runnerd.egress.gateway import Gateway, ModelAccess
+from runnerd.egress.http import BROKEN, Peer, Refusal, header
+from runnerd.egress.rules import Grants, Target
+from runnerd.egress.urls import Url
+from runnerd.guest import layout
+
+log = structlog.get_logger()
+
+MAX_CONNECTIONS = 64  # further ones wait in the kernel's backlog
+_LOOKUPS_AT_ONCE = 4
+
+ORIGIN = f"http://127.0.0.1:{layout.EXIT_PORT}"
+_OWN_LOOPBACK = "localhost,127.0.0.1,::1,sandbox"
+VARIABLES = {
+    **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), ORIGIN),
+    **dict.fromkeys(("NO_PROXY", "no_proxy"), _OWN_LOOPBACK),
+    "NODE_USE_ENV_PROXY": "1",
+}
+
+
+@dataclass(frozen=True)
+class Network:
+    """What a run may reach."""
+
+    grants: Grants
+    model: ModelAccess | None = None
+    how_to_allow: str = "add it to the request's allow_hosts (--allow-host {target})"
+
+    @property
+    def ports(self) -> tuple[tuple[str, int], ...]:
+        return tuple((str(target.host), target.port) for target in self.grants.on_the_hosts_loopback)
+
+
+class Witness(Protocol):
+    usage: Usage
+
+    async def decided(self, target: Target, *, allowed: bool) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+class Exits:
+    def __init__(self, network: Network, dialer: Dialer, witness: Witness) -> None:
+        self._network = network
+        self._dialer = dialer
+        self._witness = witness
+        self._room = trio.Semaphore(MAX_CONNECTIONS)
+        self._lookups = trio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    async def serve_http(self, listener: int) -> None:
+        """The proxy and the gateway, until cancelled."""
+        access = self._network.model
+        gateway = Gateway(access, self._dialer, self._witness.usage, self._witness.warn) if access else None
+        try:
+            await self._accept(listener, partial(self._converse, gateway))
+        finally:
+            if gateway:
+                await gateway.aclose()
+
+    async def serve_port(self, listener: int, target: Target) -> None:
+        """A granted port of the host's loopback, until cancelled."""
+
+        async def carry(client: trio.SocketStream) -> None:
+            try:
+                async with await self._dialer.connect(await self._route(target)) as upstream:
+                    await proxy.tunnel(client, upstream, self._dialer.idle_sec)
+            except Refusal as refusal:
+                self._witness.warn(f"{refusal}.")
+
+        await self._accept(listener, carry)
+
+    async def _accept(self, listener: int, serve: Callable[[trio.SocketStream], Awaitable[None]]) -> None:
+        async def one(sock: trio.socket.SocketType) -> None:
+            try:
+                with sock, suppress(*BROKEN):
+                    await serve(trio.SocketStream(sock))
+            except Exception:  # nothing that a skill sends ends more than its own connection
+                log.exception("egress_broke")
+            finally:
+                self._room.release()
+
+        with trio.socket.fromfd(listener, socket.AF_INET, socket.SOCK_STREAM) as listening:
+            async with trio.open_nursery() as connections:
+                while True:
+                    await trio.lowlevel.wait_readable(listening)
+                    await self._room.acquire()
+                    try:
+                        connections.start_soon(one, (await listening.accept())[0])
+                    except OSError:  # out of descriptors, or aborted by the skill
+                        self._room.release()
+                        await trio.sleep(0.1)
+
+    async def _converse(self, gateway: Gateway | None, stream: trio.SocketStream) -> None:
+        client = Peer(stream, h11.SERVER, self._dialer.idle_sec)
+        try:
+            while isinstance(request := await client.receive(), h11.Request):
+                await self._answer(gateway, client, request)
+                if not client.next_cycle():
+                    return
+        except h11.RemoteProtocolError as error:
+            await client.refuse(
+                Refusal(error.error_status_hint, f"that is not HTTP, or its head is too large: {error}")
+            )
+        except Refusal as refusal:
+            await client.refuse(refusal)
+
+    async def _answer(self, gateway: Gateway | None, client: Peer, request: h11.Request) -> None:
+        if header(request.headers, b"content-length") and header(request.headers, b"transfer-encoding"):
+            raise Refusal(400, "a request can't have both Content-Length and Transfer-Encoding")
+        text = request.target.decode()
+        if text.startswith(f"{ORIGIN}/"):  # a client that takes no notice of NO_PROXY
+            text = text.removeprefix(ORIGIN)
+            request = h11.Request(
+                method=request.method, target=text, headers=request.headers, http_version=request.http_version
+            )
+        if text.startswith("/"):
+            if not gateway:
+                raise Refusal(403, "this run has no model")
+            return await gateway.serve(client, request)
+        try:
+            url = None if request.method == b"CONNECT" else Url.parse(text)
+            target = url.target if url else Target.parse(text)
+        except ValueError as error:
+            raise Refusal(400, f"the target is wrong: {error}") from None
+        route = await self._route(target)
+        if url:
+            return await proxy.forward(client, request, url, route, self._dialer)
+        return await proxy.connect(client, route, self._dialer)
+
+    async def _route(self, target: Target) -> Route:
+        """A name that isn't allowed is never resolved: the query itself could carry data out."""
+        grants, cure = self._network.grants, self._network.how_to_allow
+        refusal = f"{target} is not among the hosts that this run may reach: {cure.format(target=target)}"
+        if grants.allows(target):
+            async with self._lookups:
+                addresses = await self._dialer.resolve(target)
+            reachable = grants.reachable(target, addresses)
+            if reachable or not addresses:
+                await self._witness.decided(target, allowed=True)
+                return self._dialer.route(target, reachable)
+            # The skill may have chosen the name, so only the host is told where it leads.
+            refusal = f"{target} is not a public address, and needs a grant of its own"
+            private = Target(addresses[0], target.port)
+            self._witness.warn(f"{refusal}: {cure.format(target=private)}.")
+        else:
+            self._witness.warn(f"{refusal}.")
+        await self._witness.decided(target, allowed=False)
+        raise Refusal(403, refusal)

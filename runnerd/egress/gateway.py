@@ -1,0 +1,162 @@
+"""The gateway to the model: takes a run's token, and calls the host's endpoint with the real key."""
+
+import hmac
+import math
+import select
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import h11
+import trio
+
+from runnerd.contract.messages import Usage
+from runnerd.contract.secrets import MaskedStream, Secrets
+from runnerd.egress.dialer import Dialer
+from runnerd.egress.http import BROKEN, CHUNK, Headers, Peer, Refusal, header
+from runnerd.egress.inference import Meter, Model
+
+MAX_BODY = 16 * 2**20
+_AT_ONCE = 8  # each holds its body in memory
+_KEY_HEADERS = {b"authorization": b"Bearer ", b"x-api-key": b"", b"api-key": b""}
+_PASSED_UP = (b"accept", b"user-agent", b"anthropic-version", b"anthropic-beta", b"openai-beta")
+_PASSED_DOWN = (b"content-type", b"retry-after", b"retry-after-ms", b"x-should-retry", b"request-id", b"x-request-id")
+
+
+@dataclass(frozen=True)
+class ModelAccess:
+    model: Model
+    max_calls: int
+    max_tokens: int
+    token: str = field(repr=False)
+
+
+class Gateway:
+    """One run's. Nothing in it, not even a connection, is shared with another run."""
+
+    def __init__(self, access: ModelAccess, dialer: Dialer, usage: Usage, warn: Callable[[str], None]) -> None:
+        self._access = access
+        self._dialer = dialer
+        self._usage = usage
+        self._warn = warn
+        self._key = Secrets([access.model.key])
+        self._turns = trio.Semaphore(_AT_ONCE)
+        self._idle: list[Peer] = []
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await trio.aclose_forcefully(self._idle.pop().stream)
+
+    async def serve(self, client: Peer, request: h11.Request) -> None:
+        model = self._access.model
+        headers = [(b"host", model.url.host_header.encode()), *self._real_key(request)]
+        headers += [(name, value) for name, value in request.headers if name in _PASSED_UP]
+        target = model.upstream_target(request.method, request.target.decode())
+        async with self._turns:
+            body = model.upstream_body(await _whole_body(client))
+            self._count_call()
+            headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+            headers += [(b"accept-encoding", b"identity")]  # or the key couldn't be scrubbed from the answer
+            problem = None
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_cancel_on_close, client, nursery.cancel_scope)
+                try:
+                    await self._call(client, h11.Request(method="POST", target=target, headers=headers), body)
+                except (Refusal, *BROKEN) as error:
+                    problem = error
+                nursery.cancel_scope.cancel()
+        if problem:
+            cause = problem if isinstance(problem, Refusal) else f"the model's endpoint broke off: {problem!r}"
+            raise Refusal(502, self._key.in_text(str(cause)))
+
+    def _real_key(self, request: h11.Request) -> Headers:
+        """In whichever headers the token came, since that is how this SDK's endpoint wants it."""
+        token, key = self._access.token.encode(), self._access.model.key.encode()
+        names = [
+            n for n, prefix in _KEY_HEADERS.items() if hmac.compare_digest(header(request.headers, n), prefix + token)
+        ]
+        if not names:
+            raise Refusal(401, "the key is not this run's MYINC_LLM_API_KEY")
+        return [(name, _KEY_HEADERS[name] + key) for name in names if key]
+
+    def _count_call(self) -> None:
+        usage, access = self._usage, self._access
+        spent = {"llm_calls": (usage.llm_calls, access.max_calls), "llm_tokens": (usage.llm_tokens, access.max_tokens)}
+        for name, (used, limit) in spent.items():
+            if used >= limit:
+                self._warn(f"A call to the model was refused: the run has reached its limit {name} ({limit}).")
+                raise Refusal(429, f"this run has reached its limit {name} ({limit})")
+        usage.llm_calls += 1
+
+    async def _call(self, client: Peer, request: h11.Request, body: bytes) -> None:
+        upstream = await self._connection()
+        meter, billed, complete = Meter(len(body)), True, False
+        try:
+            await upstream.send(request, h11.Data(body), h11.EndOfMessage())
+            response = await upstream.response()
+            billed = response.status_code < 300
+            await client.send(self._head(response))
+            scrubbed = MaskedStream(self._key)
+            async for data in upstream.body():
+                meter.feed(data)
+                await client.send(h11.Data(scrubbed.feed(data.decode("latin-1")).encode("latin-1")))
+            complete = True
+        finally:
+            if billed:  # before the skill sees the end, and can ask again
+                read, written = meter.tokens(complete=complete)
+                self._usage.llm_input_tokens += read
+                self._usage.llm_output_tokens += written
+                self._usage.llm_tokens += read + written
+            if complete and upstream.next_cycle():
+                self._idle.append(upstream)
+            else:
+                await trio.aclose_forcefully(upstream.stream)
+        await client.send(h11.Data(scrubbed.feed("", final=True).encode("latin-1")), h11.EndOfMessage())
+
+    def _head(self, response: h11.Response) -> h11.Response:
+        if 300 <= response.status_code < 400:
+            raise Refusal(502, f"the model's endpoint answered {response.status_code}, and redirects aren't followed")
+        if header(response.headers, b"content-encoding") not in (b"", b"identity"):
+            raise Refusal(502, "the model's endpoint compressed its answer, though it was asked not to")
+        kept = [(name, value) for name, value in response.headers if name in _PASSED_DOWN or b"ratelimit" in name]
+        scrubbed = [(name, self._key.in_text(value.decode("latin-1")).encode("latin-1")) for name, value in kept]
+        return h11.Response(status_code=response.status_code, headers=scrubbed)
+
+    async def _connection(self) -> Peer:
+        while self._idle:
+            if _is_quiet((peer := self._idle.pop()).stream):
+                return peer
+            await trio.aclose_forcefully(peer.stream)
+        url, dialer = self._access.model.url, self._dialer
+        route = dialer.route(url.target, await dialer.resolve(url.target))
+        stream = await dialer.connect(route, tls_name=url.name if url.tls else None)
+        return Peer(stream, h11.CLIENT, idle_sec=math.inf)  # a model may think for long; the wall limit ends that
+
+
+def _is_quiet(stream: trio.abc.Stream) -> bool:
+    """An idle connection that has something to read has been closed by the other side."""
+    while isinstance(stream, trio.SSLStream):
+        stream = stream.transport_stream
+    assert isinstance(stream, trio.SocketStream)
+    poll = select.poll()
+    poll.register(stream.socket, select.POLLIN)
+    return not poll.poll(0)
+
+
+async def _whole_body(client: Peer) -> bytes:
+    body = bytearray()
+    async for data in client.body():
+        body += data
+        if len(body) > MAX_BODY:
+            raise Refusal(413, f"a request to the model can have {MAX_BODY >> 20} MiB")
+    return bytes(body)
+
+
+async def _cancel_on_close(client: Peer, call: trio.CancelScope) -> None:
+    """A skill that stops listening shouldn't keep the model working."""
+    data: bytes | bytearray = b""
+    with suppress(*BROKEN):
+        data = await client.stream.receive_some(CHUNK)
+    client.state.receive_data(bytes(data))
+    if not data:
+        call.cancel()

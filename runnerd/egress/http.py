@@ -1,0 +1,96 @@
+"""One side of an HTTP/1.1 connection: h11 on a trio stream."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from http import HTTPStatus
+
+import h11
+import msgspec
+import trio
+
+CHUNK = 64 * 1024
+MAX_HEAD = 64 * 1024
+
+Headers = list[tuple[bytes, bytes]]
+
+# What can go wrong with a peer, and costs only that connection.
+BROKEN = (OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError)
+
+
+class Refusal(Exception):
+    """An answer of runnerd's own. It is shaped so that the OpenAI and Anthropic SDKs show its message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Peer:
+    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER], idle_sec: float) -> None:
+        self.stream = stream
+        self.idle_sec = idle_sec
+        self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+
+    async def receive(self) -> object:
+        while (event := self.state.next_event()) is h11.NEED_DATA:
+            if self.state.they_are_waiting_for_100_continue:
+                await self.send(h11.InformationalResponse(status_code=100, headers=[]))
+            with trio.fail_after(self.idle_sec):
+                self.state.receive_data(bytes(await self.stream.receive_some(CHUNK)))
+        return event
+
+    async def response(self) -> h11.Response:
+        while isinstance(event := await self.receive(), h11.InformationalResponse):
+            pass
+        if not isinstance(event, h11.Response):
+            raise h11.RemoteProtocolError("it closed the connection without an answer")
+        return event
+
+    def body(self) -> AsyncIterator[bytes]:
+        return _Body(self)
+
+    async def send(self, *events: h11.Event) -> None:
+        if data := b"".join([self.state.send(event) or b"" for event in events]):
+            with trio.fail_after(self.idle_sec):
+                await self.stream.send_all(data)
+
+    async def refuse(self, refusal: Refusal) -> None:
+        """The cause is also the reason phrase, which is all that a client shows of a refused CONNECT."""
+        if self.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            return
+        message = f"runnerd: {refusal}"
+        kind = HTTPStatus(refusal.status).name.lower()
+        body = msgspec.json.encode({"type": "error", "error": {"type": kind, "message": message}})
+        headers = {"content-type": "application/json", "content-length": str(len(body)), "connection": "close"}
+        headers |= {"x-should-retry": "false"} if refusal.status < 500 else {}
+        reason = "".join(character if " " <= character <= "~" else "?" for character in message[:400])
+        await self.send(h11.Response(status_code=refusal.status, reason=reason, headers=list(headers.items())))
+        with suppress(h11.LocalProtocolError):  # the answer to a HEAD has no body
+            await self.send(h11.Data(body), h11.EndOfMessage())
+        # Closing with its request unread would reset the connection, and the client might not see the answer.
+        with trio.move_on_after(1), suppress(*BROKEN):
+            while await self.stream.receive_some(CHUNK):
+                pass
+
+    def next_cycle(self) -> bool:
+        """Whether the connection can carry another request."""
+        if reusable := self.state.our_state is h11.DONE and self.state.their_state is h11.DONE:
+            self.state.start_next_cycle()
+        return reusable
+
+
+class _Body:
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+
+    def __aiter__(self) -> "_Body":
+        return self
+
+    async def __anext__(self) -> bytes:
+        if isinstance(event := await self._peer.receive(), h11.Data):
+            return bytes(event.data)
+        raise StopAsyncIteration
+
+
+def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
+    return b", ".join(value for key, value in headers if key == name)

@@ -1,0 +1,81 @@
+"""Carrying a skill's traffic to a target that was allowed: a tunnel, or one HTTP request."""
+
+from contextlib import suppress
+
+import h11
+import trio
+
+from runnerd.egress.dialer import Dialer, Route
+from runnerd.egress.http import BROKEN, CHUNK, Headers, Peer, Refusal, header
+from runnerd.egress.urls import Url
+
+# These describe one hop. Framing is h11's to work out again for the next.
+_HOP_BY_HOP = frozenset(
+    {b"connection", b"expect", b"host", b"keep-alive", b"te", b"trailer", b"upgrade"}
+    | {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
+)
+
+
+async def connect(client: Peer, route: Route, dialer: Dialer) -> None:
+    async for _ in client.body():
+        raise Refusal(400, "a CONNECT has no body")
+    async with await dialer.connect(route) as upstream:
+        await client.send(h11.Response(status_code=200, reason="Connected", headers=[]))
+        await tunnel(client.stream, upstream, dialer.idle_sec, client.state.trailing_data[0])
+
+
+async def tunnel(one: trio.abc.Stream, other: trio.abc.Stream, idle_sec: float, first: bytes = b"") -> None:
+    """A chunk at a time each way, so nothing piles up. Ends when both ways have, or neither moves."""
+
+    async def carry(source: trio.abc.Stream, sink: trio.abc.Stream, data: bytes | bytearray) -> None:
+        try:
+            while data := data or await source.receive_some(CHUNK):
+                both.cancel_scope.deadline = trio.current_time() + idle_sec
+                await sink.send_all(data)
+                data = b""
+            if isinstance(sink, trio.abc.HalfCloseableStream):
+                await sink.send_eof()
+        except (*BROKEN, trio.ClosedResourceError):
+            both.cancel_scope.cancel()
+
+    async with trio.open_nursery() as both:
+        both.cancel_scope.deadline = trio.current_time() + idle_sec
+        both.start_soon(carry, one, other, first)
+        both.start_soon(carry, other, one, b"")
+
+
+async def forward(client: Peer, request: h11.Request, url: Url, route: Route, dialer: Dialer) -> None:
+    """The Host header is the URL's, which is what was checked, whatever the skill sent."""
+    target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    headers = [(b"host", url.host_header.encode()), *_end_to_end(request), (b"connection", b"close")]
+    if route.proxy and not url.tls:
+        target = f"http://{url.host_header}{target}"
+        headers += [(b"proxy-authorization", route.proxy.credentials.encode())] if route.proxy.credentials else []
+    stream = await dialer.connect(route, tunnel=url.tls, tls_name=url.name if url.tls else None)
+    try:
+        upstream = Peer(stream, h11.CLIENT, dialer.idle_sec)
+        await upstream.send(h11.Request(method=request.method, target=target, headers=headers))
+        with suppress(trio.BrokenResourceError):  # a server may answer and close before it has read everything
+            await _copy_body(client, upstream)
+        try:
+            response = await upstream.response()
+        except BROKEN as error:
+            raise Refusal(502, f"{url.target} gave no HTTP answer: {str(error) or 'it was too slow'}") from None
+        await client.send(
+            h11.Response(status_code=response.status_code, reason=response.reason, headers=_end_to_end(response))
+        )
+        await _copy_body(upstream, client)
+    finally:
+        await trio.aclose_forcefully(stream)
+
+
+async def _copy_body(source: Peer, sink: Peer) -> None:
+    async for data in source.body():
+        await sink.send(h11.Data(data))
+    await sink.send(h11.EndOfMessage())
+
+
+def _end_to_end(message: h11.Request | h11.Response) -> Headers:
+    named = {name.strip() for name in header(message.headers, b"connection").lower().split(b",")}
+    dropped = _HOP_BY_HOP | named - {b"content-length", b"transfer-encoding"}
+    return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
