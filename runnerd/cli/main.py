@@ -18,6 +18,9 @@ COMMANDS = {
     "serve": "start the daemon",
     "list": "list the skills, or search them",
     "show": "print a skill's instructions, or one of its files",
+    "new": "make a working skill, with a test",
+    "check": "find mistakes in skills, without running them",
+    "install": "check a skill, put it in a scope and build its packages",
     "doctor": "check that sandboxes work on this machine",
 }
 
