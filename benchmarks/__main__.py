@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import runnerd
-from benchmarks import chart, contenders, measures
+from benchmarks import catalogue, chart, contenders, measures, network
 from benchmarks.contenders import BUNDLED, HERE, run
 from runnerd import testing
 
@@ -59,6 +59,24 @@ def scaling(targets: Targets, daemon: testing.Daemon, empty: float) -> None:
     targets.row("other runs meanwhile", f"{others:.1f} ms", "they don't wait for it", others - empty < more / 4)
 
 
+def traffic(targets: Targets, daemon: testing.Daemon) -> None:
+    with network.endpoint() as port:
+        through, direct = network.first_byte_ms(daemon, port)
+        little, much = (network.download_growth_mb(daemon, port, mib) for mib in (10, 100))
+    added = through - direct
+    targets.row("the gateway, to the first byte", f"{added:.1f} ms more", "at most 3 ms", added <= 3)
+    measured = f"{little:.0f} MB and {much:.0f} MB"
+    targets.row("the daemon's growth for downloads of 10 and 100 MiB", measured, "level", much < little + 10)
+
+
+def many_skills(targets: Targets, scratch: Path) -> None:
+    found = catalogue.medians(scratch)
+    cost = found["many"] / found["few"]
+    targets.row("a run among 10,000 skills, against 10", f"{cost:.2f}x", "level", cost < 1.15)
+    measured = f"{found['listing']:.0f} ms; with a query, {found['search']:.0f} ms"
+    targets.row("listing 10,000 skills again", measured, "under 100 ms", max(found["listing"], found["search"]) < 100)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--chart", metavar="FILE", type=Path, help="also draw the latencies, as SVG")
@@ -76,7 +94,9 @@ def main() -> int:
             targets = Targets()
             speed(targets, daemon, scratch, echo)
             targets.row("idle daemon with one template, PSS", f"{pss:.0f} MB", "at most 80 MB", pss <= 80)
+            traffic(targets, daemon)
             scaling(targets, daemon, median(echo["runnerd, warm"]))
+        many_skills(targets, scratch)
     return int(targets.missed)
 
 

@@ -25,7 +25,7 @@ def milliseconds(contender: Contender) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def latencies(contenders: dict[str, Contender], rounds: int = 10, seconds: float = 0.5) -> dict[str, list[float]]:
+def latencies(contenders: dict[str, Contender], rounds: int = 20, seconds: float = 0.3) -> dict[str, list[float]]:
     """Each runs back to back for a while, in turns, so that a change in the machine's speed falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():

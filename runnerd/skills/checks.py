@@ -23,7 +23,6 @@ _MAX_FOR_A_FILE = 100
 # Samples, which no run starts, and tests, which run on the author's machine.
 _NOT_RUN = re.compile(r"(?:^|/)(?:assets|templates|references|examples|tests?)/|(?:^|/)(?:test_[^/]*|conftest)\.py$")
 _JAVASCRIPT = ("node", interpreters.TYPESCRIPT)
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ def _check_source(folder: int, path: str, available: _Available, *, is_started: 
     text = source.decode(errors="replace")
     if interpreter[0] == "python3":
         yield from _check_python(path, source, available)
-    elif interpreter[0] in _SHELLS:
+    elif interpreter[0] in interpreters.SHELLS:
         yield from _undeclared_secrets(path, uses.shell_variables(text), available)
     elif interpreter[0] in _JAVASCRIPT:
         yield from _undeclared_secrets(path, uses.javascript_variables(text), available)

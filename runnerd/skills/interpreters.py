@@ -16,7 +16,7 @@ _BY_EXTENSION = {
 }
 _WITHOUT_SHEBANG = {".sh": "bash", ".bash": "bash", ".rb": "ruby", ".pl": "perl"}
 EXTENSIONS = frozenset(_BY_EXTENSION | _WITHOUT_SHEBANG)
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -30,7 +30,7 @@ def interpreter_of(path: str, head: bytes) -> list[str]:
     words = _shebang(head) or ([_WITHOUT_SHEBANG[extension]] if extension in _WITHOUT_SHEBANG else [])
     if not words:
         raise Rejected("invalid_skill", f"Nothing says how to run {path}: give it a #! line, or a known extension.")
-    if words[0] in _SHELLS and (b"\r\n" in head or head.startswith(_BOM)):
+    if words[0] in SHELLS and (b"\r\n" in head or head.startswith(_BOM)):
         raise Rejected(
             "invalid_skill",
             f"{path} has Windows line endings (CRLF) or a BOM, which {words[0]} would read as part of its commands. "
