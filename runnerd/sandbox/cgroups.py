@@ -1,6 +1,5 @@
 """Limits that the kernel enforces, in a cgroup v2 subtree that was delegated to the daemon."""
 
-import errno
 import itertools
 import os
 from contextlib import suppress
@@ -47,7 +46,7 @@ class Cgroup:
         )
 
     def kill(self) -> None:
-        with suppress(FileNotFoundError):  # before Linux 5.14; the end of init ends the rest anyway
+        with suppress(OSError):  # the end of init ends the rest anyway
             self._write("cgroup.kill", 1)
 
     def remove(self) -> None:
@@ -105,10 +104,6 @@ class Subtree:
 
 
 def _removed(cgroup: Path) -> bool:
-    try:
+    with suppress(OSError):  # busy; nothing else about a cgroup that is done with is worth failing a run for
         cgroup.rmdir()
-    except OSError as error:
-        if error.errno != errno.EBUSY:
-            raise
-        return False
-    return True
+    return not cgroup.exists()

@@ -15,6 +15,7 @@ import pytest
 from runnerd import Client
 from runnerd.places import SYSTEM_SOCKET
 from runnerd.sandbox import seccomp
+from tests import servers
 from tests.lab import PATIENCE, ROOT, Lab, data, ending, eventually, finished, sleeping, unique_sleep
 
 CGROUP = Path("/sys/fs/cgroup/system.slice/runnerd.service")
@@ -80,6 +81,33 @@ def test_each_launcher_works_under_the_hardening(service, launcher):
     """
     assert data(lab.python(body, "import multiprocessing, socket")) == [[1, 2], "sandbox", 1000]
     assert serving(lab)
+
+
+def test_the_proxy_and_the_gateway_work_under_the_hardening(service, launcher):
+    body = """
+        headers = {"x-api-key": os.environ["MYINC_LLM_API_KEY"]}
+        calls = [input["url"], Request(os.environ["MYINC_LLM_BASE_URL"] + "/messages", b"{}", headers)]
+        os.environ["no_proxy"] = ""
+        return [urlopen(call).status for call in calls]
+    """
+    with servers.serving(lambda exchange: exchange.reply({})) as server:
+        context = {"_llm_conn": {"base_url": server.url, "api_key": "the-real-key"}}
+        options = {"input": {"url": server.url}, "context": context, "allow_hosts": [f"127.0.0.1:{server.port}"]}
+        top = "from urllib.request import Request, urlopen"
+        assert data(service.using(launcher).python(body, top, **options)) == [200, 200]
+    assert [headers["x-api-key"] for _, _, headers, _ in server.seen] == [None, "the-real-key"]
+
+
+def test_schemas_are_checked_and_packages_built_under_the_hardening(service):
+    index = servers.Index()
+    index.wheel("alpha", {"alpha.py": "VALUE = 7"})
+    with servers.serving(index) as server:
+        with open("/etc/runnerd/config.yaml", "a") as config:
+            config.write(f"python_index: {server.url}/simple\n")
+        call("systemctl", "restart", "runnerd.service")
+        name = service.handler("import alpha; return alpha.VALUE", front="input_schema: {required: [a]}")
+        assert service.run(name).envelope["need_param"] == "a"
+        assert data(service.run(name, input={"a": 1}, packages=["alpha"])) == 7
 
 
 def test_a_member_of_the_group_is_served(service):
