@@ -4,7 +4,7 @@ PyYAML recurses on nesting and multiplies aliases, so a few hundred bytes can cr
 it busy for minutes. The event stream is cheap and flat: it is measured before anything is built.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -12,7 +12,14 @@ MAX_DEPTH = 32
 # Aliases may repeat this much text, counting one more for each node.
 MAX_REPEATED = 16 * 1024
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Only true and false are booleans, as in YAML 1.2: `enum: [on, off]` lists two words."""
+
+    yaml_implicit_resolvers: ClassVar[Any] = {
+        first: [(tag, form) for tag, form in resolvers if not tag.endswith(":bool") or first in "tTfF"]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
 
 class YamlError(ValueError):
@@ -30,6 +37,8 @@ def load(text: str | bytes, *, first_line: int = 1) -> Any:
     except YamlTooBig:
         raise
     except yaml.MarkedYAMLError as error:
+        if "nest" in str(error.problem):  # libyaml looks ahead, and may meet its own limit before we meet ours
+            raise YamlTooBig(f"it is nested more than {MAX_DEPTH} levels deep") from None
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
         raise YamlError(f"line {line}: {error.problem}") from None
     except Exception as error:  # constructors raise what they like: `2020-13-45`, `!!int ""`

@@ -31,7 +31,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> Exit:
     site = local.site(options, cgroups="auto")
     socket = options.socket or places.daemon_socket()
-    findings = [*machine.findings(), *trio.run(_sandbox, site), _limits(site), *_node(site), _socket(socket)]
+    findings = [*machine.findings(), *trio.run(_sandbox, site), _limits(site), *_nodes(site), _socket(socket)]
     for finding in findings:
         print(f"{finding.level:4}  {finding.subject:15}  {one_line(finding.text)}")
     return Exit.UNAVAILABLE if any(finding.level == "FAIL" for finding in findings) else Exit.OK
@@ -61,23 +61,23 @@ def _limits(site: Site) -> Finding:
     return Finding("note", "cgroups", text)
 
 
-def _node(site: Site) -> list[Finding]:
+def _nodes(site: Site) -> list[Finding]:
     try:
-        node = site.system(site.profiles["default"]).which("node")
-        usage = subprocess.run([node, "--help"], capture_output=True, env={}, timeout=30).stdout if node else None
-    except (Unavailable, OSError, subprocess.SubprocessError):
+        found = dict.fromkeys(site.system(profile).which("node") for profile in site.profiles.values())
+    except Unavailable:
         return []
-    if usage is None:
-        return [Finding("note", "node", "The sandbox has none, so JavaScript can't run. Install Node under /usr.")]
+    none = Finding("note", "node", "No profile has it, so JavaScript can't run. Install Node under /usr.")
+    return [_node(node) for node in found if node] or [none]
+
+
+def _node(node: str) -> Finding:
+    try:
+        usage = subprocess.run([node, "--help"], capture_output=True, env={}, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        return Finding("note", "node", f"{node} can't be run: {error}")
     if b"NODE_USE_ENV_PROXY" in usage or b"--use-env-proxy" in usage:
-        return [Finding("ok", "node", f"{node}, whose fetch uses the proxy")]
-    return [
-        Finding(
-            "note",
-            "node",
-            f"The fetch of {node} can't use a proxy, so it reaches no host. Install Node 22.21 or later.",
-        )
-    ]
+        return Finding("ok", "node", f"{node}, whose fetch uses the proxy")
+    return Finding("note", "node", f"The fetch of {node} can't use a proxy, so it reaches no host. Use 22.21 or later.")
 
 
 def _socket(path: str) -> Finding:

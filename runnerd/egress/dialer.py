@@ -8,6 +8,7 @@ import ssl
 from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+from weakref import WeakValueDictionary
 
 import h11
 import trio
@@ -19,7 +20,8 @@ from runnerd.egress.urls import Url
 
 _CONNECT_SEC = 10  # for each address
 _MAX_ADDRESSES = 6
-_RESOLVERS = 64  # threads of their own, so that slow names hold up nothing else of the daemon's
+_RESOLVE_SEC = 20
+_RESOLVERS = 16
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,21 @@ class Dialer:
     def __init__(self, upstream_proxy: Url | None, no_proxy: str, idle_sec: float) -> None:
         self._upstream = upstream_proxy
         self._no_proxy = no_proxy
-        self._resolvers = trio.CapacityLimiter(_RESOLVERS)
+        # A lookup can't be cancelled and may outlive its run. Each asker has its own threads to use up.
+        self._resolvers: WeakValueDictionary[object, trio.CapacityLimiter] = WeakValueDictionary()
+        self.large_bodies = trio.Semaphore(4)  # requests to a model, which are held whole to be checked
         self.idle_sec = idle_sec
 
-    async def resolve(self, target: Target) -> list[Address]:
-        """Empty for a name that doesn't resolve."""
+    async def resolve(self, target: Target, asker: str | None = None) -> list[Address]:
+        """Empty for a name that doesn't resolve. `asker` is the skill that chose the name, if one did."""
         if not isinstance(target.host, str):
             return [target.host]
         look_up = functools.partial(socket.getaddrinfo, target.host.encode(), None, type=socket.SOCK_STREAM)
+        limiter = self._resolvers.setdefault(asker or target, trio.CapacityLimiter(_RESOLVERS))
         try:
-            found = await trio.to_thread.run_sync(look_up, abandon_on_cancel=True, limiter=self._resolvers)
-        except OSError:
+            with trio.fail_after(_RESOLVE_SEC):
+                found = await trio.to_thread.run_sync(look_up, abandon_on_cancel=True, limiter=limiter)
+        except (OSError, trio.TooSlowError):
             return []
         addresses = [ip_address(str(entry[4][0]).partition("%")[0]) for entry in found]
         return list(dict.fromkeys(getattr(address, "ipv4_mapped", None) or address for address in addresses))

@@ -23,7 +23,6 @@ from runnerd.guest import layout
 log = structlog.get_logger()
 
 MAX_CONNECTIONS = 64  # further ones wait in the kernel's backlog
-_LOOKUPS_AT_ONCE = 4
 
 ORIGIN = f"http://127.0.0.1:{layout.EXIT_PORT}"
 _OWN_LOOPBACK = "localhost,127.0.0.1,::1,sandbox"
@@ -41,6 +40,7 @@ class Network:
     grants: Grants
     model: ModelAccess | None = None
     how_to_allow: str = "add it to the request's allow_hosts (--allow-host {target})"
+    asker: str | None = None  # the skill
 
     @property
     def ports(self) -> tuple[tuple[str, int], ...]:
@@ -52,7 +52,11 @@ class Witness(Protocol):
 
     async def decided(self, target: Target, *, allowed: bool) -> None: ...
 
-    def warn(self, text: str) -> None: ...
+    def warn(self, text: str) -> None:
+        """About a target. A skill can name any number of those, so some warnings may be dropped."""
+
+    def note(self, text: str) -> None:
+        """About a limit."""
 
 
 class Exits:
@@ -61,12 +65,11 @@ class Exits:
         self._dialer = dialer
         self._witness = witness
         self._room = trio.Semaphore(MAX_CONNECTIONS)
-        self._lookups = trio.Semaphore(_LOOKUPS_AT_ONCE)
 
     async def serve_http(self, listener: int) -> None:
         """The proxy and the gateway, until cancelled."""
         access = self._network.model
-        gateway = Gateway(access, self._dialer, self._witness.usage, self._witness.warn) if access else None
+        gateway = Gateway(access, self._dialer, self._witness.usage, self._witness.note) if access else None
         try:
             await self._accept(listener, partial(self._converse, gateway))
         finally:
@@ -99,6 +102,8 @@ class Exits:
             async with trio.open_nursery() as connections:
                 while True:
                     await trio.lowlevel.wait_readable(listening)
+                    if not self._room.value:
+                        self._witness.note(f"A connection had to wait: a run can have {MAX_CONNECTIONS} at once.")
                     await self._room.acquire()
                     try:
                         connections.start_soon(one, (await listening.accept())[0])
@@ -111,7 +116,7 @@ class Exits:
         try:
             while isinstance(request := await client.receive(), h11.Request):
                 await self._answer(gateway, client, request)
-                if not client.next_cycle():
+                if not client.next_cycle() or self._room.value < MAX_CONNECTIONS // 4:  # make room, rather than idle
                     return
         except h11.RemoteProtocolError as error:
             await client.refuse(
@@ -148,15 +153,16 @@ class Exits:
         grants, cure = self._network.grants, self._network.how_to_allow
         refusal = f"{target} is not among the hosts that this run may reach: {cure.format(target=target)}"
         if grants.allows(target):
-            async with self._lookups:
-                addresses = await self._dialer.resolve(target)
+            addresses = await self._dialer.resolve(target, self._network.asker)
             reachable = grants.reachable(target, addresses)
-            if reachable or not addresses:
+            route = self._dialer.route(target, reachable)
+            # An upstream proxy chooses among the addresses itself, so there all must pass.
+            if reachable == addresses or (reachable and not route.proxy):
                 await self._witness.decided(target, allowed=True)
-                return self._dialer.route(target, reachable)
+                return route
             # The skill may have chosen the name, so only the host is told where it leads.
             refusal = f"{target} is not a public address, and needs a grant of its own"
-            private = Target(addresses[0], target.port)
+            private = Target(next(address for address in addresses if address not in reachable), target.port)
             self._witness.warn(f"{refusal}: {cure.format(target=private)}.")
         else:
             self._witness.warn(f"{refusal}.")

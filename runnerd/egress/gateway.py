@@ -4,8 +4,9 @@ import hmac
 import math
 import select
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import h11
 import trio
@@ -13,11 +14,13 @@ import trio
 from runnerd.contract.messages import Usage
 from runnerd.contract.secrets import MaskedStream, Secrets
 from runnerd.egress.dialer import Dialer
-from runnerd.egress.http import BROKEN, CHUNK, Headers, Peer, Refusal, header
+from runnerd.egress.http import BROKEN, Headers, Peer, Refusal, header
 from runnerd.egress.inference import Meter, Model
 
 MAX_BODY = 16 * 2**20
-_AT_ONCE = 8  # each holds its body in memory
+_SMALL_BODY = 2**20  # larger ones take turns across all runs
+_SEND_SEC = 120
+_AT_ONCE = 8
 _KEY_HEADERS = {b"authorization": b"Bearer ", b"x-api-key": b"", b"api-key": b""}
 _PASSED_UP = (b"accept", b"user-agent", b"anthropic-version", b"anthropic-beta", b"openai-beta")
 _PASSED_DOWN = (b"content-type", b"retry-after", b"retry-after-ms", b"x-should-retry", b"request-id", b"x-request-id")
@@ -53,21 +56,31 @@ class Gateway:
         headers += [(name, value) for name, value in request.headers if name in _PASSED_UP]
         target = model.upstream_target(request.method, request.target.decode())
         async with self._turns:
-            body = model.upstream_body(await _whole_body(client))
-            self._count_call()
-            headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-            headers += [(b"accept-encoding", b"identity")]  # or the key couldn't be scrubbed from the answer
-            problem = None
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(_cancel_on_close, client, nursery.cancel_scope)
+            self._check_caps()
+            try:
+                upstream, meter = await self._ask(client, request, target, headers)
+                await client.unless_closed(partial(self._relay, upstream, client, meter), grace_sec=0)
+            except BROKEN as error:
+                raise Refusal(502, self._key.in_text(f"the call to the model broke off: {error!r}")) from None
+
+    async def _ask(self, client: Peer, request: h11.Request, target: str, headers: Headers) -> tuple[Peer, Meter]:
+        """Send the request on. Its body is in memory only for this long."""
+        is_small = int(header(request.headers, b"content-length") or MAX_BODY) <= _SMALL_BODY
+        async with nullcontext() if is_small else self._dialer.large_bodies:
+            with trio.fail_after(_SEND_SEC):
+                body = self._access.model.upstream_body(await _whole_body(client))
+                self._check_caps()
+                self._usage.llm_calls += 1
+                headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+                headers += [(b"accept-encoding", b"identity")]  # or the key couldn't be scrubbed from the answer
+                upstream = await self._connection()
                 try:
-                    await self._call(client, h11.Request(method="POST", target=target, headers=headers), body)
-                except (Refusal, *BROKEN) as error:
-                    problem = error
-                nursery.cancel_scope.cancel()
-        if problem:
-            cause = problem if isinstance(problem, Refusal) else f"the model's endpoint broke off: {problem!r}"
-            raise Refusal(502, self._key.in_text(str(cause)))
+                    head = h11.Request(method="POST", target=target, headers=headers)
+                    await upstream.send(head, h11.Data(body), h11.EndOfMessage())
+                except BaseException:
+                    await trio.aclose_forcefully(upstream.stream)
+                    raise
+        return upstream, Meter(len(body))
 
     def _real_key(self, request: h11.Request) -> Headers:
         """In whichever headers the token came, since that is how this SDK's endpoint wants it."""
@@ -79,20 +92,17 @@ class Gateway:
             raise Refusal(401, "the key is not this run's MYINC_LLM_API_KEY")
         return [(name, _KEY_HEADERS[name] + key) for name in names if key]
 
-    def _count_call(self) -> None:
+    def _check_caps(self) -> None:
         usage, access = self._usage, self._access
         spent = {"llm_calls": (usage.llm_calls, access.max_calls), "llm_tokens": (usage.llm_tokens, access.max_tokens)}
         for name, (used, limit) in spent.items():
             if used >= limit:
                 self._warn(f"A call to the model was refused: the run has reached its limit {name} ({limit}).")
                 raise Refusal(429, f"this run has reached its limit {name} ({limit})")
-        usage.llm_calls += 1
 
-    async def _call(self, client: Peer, request: h11.Request, body: bytes) -> None:
-        upstream = await self._connection()
-        meter, billed, complete = Meter(len(body)), True, False
+    async def _relay(self, upstream: Peer, client: Peer, meter: Meter) -> None:
+        billed, complete = True, False
         try:
-            await upstream.send(request, h11.Data(body), h11.EndOfMessage())
             response = await upstream.response()
             billed = response.status_code < 300
             await client.send(self._head(response))
@@ -150,13 +160,3 @@ async def _whole_body(client: Peer) -> bytes:
         if len(body) > MAX_BODY:
             raise Refusal(413, f"a request to the model can have {MAX_BODY >> 20} MiB")
     return bytes(body)
-
-
-async def _cancel_on_close(client: Peer, call: trio.CancelScope) -> None:
-    """A skill that stops listening shouldn't keep the model working."""
-    data: bytes | bytearray = b""
-    with suppress(*BROKEN):
-        data = await client.stream.receive_some(CHUNK)
-    client.state.receive_data(bytes(data))
-    if not data:
-        call.cancel()

@@ -1,8 +1,9 @@
 """One side of an HTTP/1.1 connection: h11 on a trio stream."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from http import HTTPStatus
+from typing import TypeVar
 
 import h11
 import msgspec
@@ -11,6 +12,7 @@ import trio
 CHUNK = 64 * 1024
 MAX_HEAD = 64 * 1024
 
+_T = TypeVar("_T")
 Headers = list[tuple[bytes, bytes]]
 
 # What can go wrong with a peer, and costs only that connection.
@@ -55,7 +57,7 @@ class Peer:
                 await self.stream.send_all(data)
 
     async def refuse(self, refusal: Refusal) -> None:
-        """The cause is also the reason phrase, which is all that a client shows of a refused CONNECT."""
+        """The cause is also the reason phrase, since no client shows the body of a refused CONNECT."""
         if self.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return
         message = f"runnerd: {refusal}"
@@ -72,6 +74,28 @@ class Peer:
             while await self.stream.receive_some(CHUNK):
                 pass
 
+    async def unless_closed(self, work: Callable[[], Awaitable[_T]], grace_sec: float) -> _T:
+        """Do the work for a request that has been read, but give it up if the peer closes meanwhile."""
+
+        async def notice() -> None:
+            with suppress(*BROKEN):
+                while data := await self.stream.receive_some(CHUNK):
+                    self.state.receive_data(bytes(data))
+                    if len(self.state.trailing_data[0]) > MAX_HEAD:
+                        break
+            nursery.cancel_scope.deadline = trio.current_time() + grace_sec
+
+        problem: Exception = trio.BrokenResourceError("the skill closed its connection")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(notice)
+            try:
+                return await work()
+            except (Refusal, *BROKEN) as error:  # raised out here, so that it isn't wrapped in a group
+                problem = error
+            finally:
+                nursery.cancel_scope.cancel()
+        raise problem
+
     def next_cycle(self) -> bool:
         """Whether the connection can carry another request."""
         if reusable := self.state.our_state is h11.DONE and self.state.their_state is h11.DONE:
@@ -82,11 +106,15 @@ class Peer:
 class _Body:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
+        self._chunks = 0
 
     def __aiter__(self) -> "_Body":
         return self
 
     async def __anext__(self) -> bytes:
+        self._chunks += 1
+        if self._chunks % 32 == 0:  # one read can hold thousands of tiny ones
+            await trio.lowlevel.checkpoint()
         if isinstance(event := await self._peer.receive(), h11.Data):
             return bytes(event.data)
         raise StopAsyncIteration

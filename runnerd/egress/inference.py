@@ -1,5 +1,6 @@
 """What the gateway lets through to a model's API, and what it counts. Pure."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -13,10 +14,11 @@ from runnerd.egress.urls import Url
 _INFERENCE = re.compile(r"(/v1)?/(chat/completions|responses|messages|messages/count_tokens|completions|embeddings)/?")
 _DEFAULT_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 # Routers read these as "use another model", or "send this, with the key, somewhere else".
-_REROUTING = frozenset(
-    {"models", "fallbacks", "context_window_fallbacks", "api_base", "base_url", "api_key", "user_config"}
-    | {"model_list", "custom_llm_provider", "deployment_id", "engine", "extra_body"}
+_REROUTING = re.compile(
+    r"models|model_(?:list|id|name)|deployment_id|engine|preset|custom_llm_provider|user_config|extra_body"
+    r"|api_base|api_key|(?:.*_)?(?:endpoint|url|headers|fallbacks)|litellm_params"
 )
+_MAX_MEMBERS = 128
 # Inside a JSON string the quotes are escaped, so nothing that a model says can match.
 _COUNT = re.compile(
     rb'"((?:prompt|input|cache_read_input|cache_creation_input|completion|output)_tokens)": ?(\d{1,12})'
@@ -61,21 +63,45 @@ class Model:
                 403, "the gateway serves only POST to chat/completions, responses, messages, completions and embeddings"
             )
         query = "&".join(filter(None, (self.url.query, "beta=true" if "beta=true" in query.split("&") else "")))
+        if self.base_path.endswith("/v1"):  # Anthropic's SDK adds its own
+            endpoint = endpoint.removeprefix("/v1")
         return self.base_path + endpoint + (f"?{query}" if query else "")
 
     def upstream_body(self, body: bytes) -> bytes:
         """Written anew, so that a key which is there twice can't mean one thing here and another there."""
         try:
-            members = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+            members = _members(body)
             asked = msgspec.json.decode(members.get("model", b"null"), type=str | None)
         except (ValueError, RecursionError):
-            raise Refusal(400, "the body must be a JSON object, whose `model` is text") from None
+            raise Refusal(400, f"the body must be a JSON object of at most {_MAX_MEMBERS} members") from None
         if self.name and asked not in (self.name, None):
             raise Refusal(403, f"this run may use only the model {self.name}")
-        for key in members:
-            if key.casefold() in _REROUTING or (key != "model" and key.casefold() == "model"):
+        for key, value in members.items():
+            if _REROUTING.fullmatch(key[:100].casefold()) or (key != "model" and key.casefold() == "model"):
                 raise Refusal(403, f"`{key[:40]}` could change the model or the endpoint, and isn't passed on")
+            if key.casefold() == "background" and bytes(value) not in (b"false", b"null"):
+                raise Refusal(403, "a call in the background would outlive the run, and couldn't be counted")
         return msgspec.json.encode({**members, **({"model": self.name} if self.name else {})})
+
+
+class _Key:
+    """A type of our own, so that the decoder asks about each key, and can be stopped."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _members(body: bytes) -> dict[str, msgspec.Raw]:
+    """The values stay bytes, so the cost doesn't depend on what is in them."""
+    numbers = itertools.count()
+
+    def key(_: type, text: str) -> _Key:
+        if next(numbers) >= _MAX_MEMBERS:
+            raise ValueError
+        return _Key(text)
+
+    decoded = msgspec.json.decode(body, type=dict[_Key, msgspec.Raw], dec_hook=key)
+    return {name.text: value for name, value in decoded.items()}
 
 
 class Meter:
@@ -101,6 +127,6 @@ class Meter:
         cached = counts.get(b"cache_read_input_tokens", 0) + counts.get(b"cache_creation_input_tokens", 0)
         read = max(counts.get(b"prompt_tokens", 0), counts.get(b"input_tokens", 0) + cached)
         written = max(counts.get(b"completion_tokens", 0), counts.get(b"output_tokens", 0))
-        if counts and complete:
+        if read and complete:
             return read, written
         return read or self._request_size // _BYTES_A_TOKEN, max(written, self._events or self._size // _BYTES_A_TOKEN)

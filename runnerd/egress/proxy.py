@@ -9,6 +9,8 @@ from runnerd.egress.dialer import Dialer, Route
 from runnerd.egress.http import BROKEN, CHUNK, Headers, Peer, Refusal, header
 from runnerd.egress.urls import Url
 
+_HALF_CLOSED_SEC = 2  # a client that only stopped sending looks the same as one that left
+
 # These describe one hop. Framing is h11's to work out again for the next.
 _HOP_BY_HOP = frozenset(
     {b"connection", b"expect", b"host", b"keep-alive", b"te", b"trailer", b"upgrade"}
@@ -58,7 +60,7 @@ async def forward(client: Peer, request: h11.Request, url: Url, route: Route, di
         with suppress(trio.BrokenResourceError):  # a server may answer and close before it has read everything
             await _copy_body(client, upstream)
         try:
-            response = await upstream.response()
+            response = await client.unless_closed(upstream.response, _HALF_CLOSED_SEC)
         except BROKEN as error:
             raise Refusal(502, f"{url.target} gave no HTTP answer: {str(error) or 'it was too slow'}") from None
         await client.send(

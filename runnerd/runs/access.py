@@ -43,7 +43,7 @@ def access(request: RunRequest, tenants: list[str] | None, skill: Skill, profile
         grants = Grants(grants.rules, frozenset({found.url.target}))  # with the real key, it calls the endpoint itself
     if profile.network.grants == "none" and not model and not grants.vouched:
         return Access(None, variables, warnings)
-    return Access(Network(grants, model), exits.VARIABLES | variables, warnings)
+    return Access(Network(grants, model, asker=skill.place.path), exits.VARIABLES | variables, warnings)
 
 
 def _rules(

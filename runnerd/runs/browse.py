@@ -6,6 +6,7 @@ from runnerd import beneath
 from runnerd.contract.messages import ListRequest, LoadedSkill, LoadRequest, Problem, SkillLine, SkillList
 from runnerd.contract.outcome import Rejected, printable
 from runnerd.runs.command import open_skill
+from runnerd.runs.schemas import Schemas
 from runnerd.skills import files, front_matter, tools
 from runnerd.skills.catalogue import Catalogue
 from runnerd.skills.skill import MAX_FILE, Skill
@@ -13,8 +14,19 @@ from runnerd.skills.skill import MAX_FILE, Skill
 _MAX_PROBLEMS = 1000
 
 
-async def list_skills(catalogue: Catalogue, request: ListRequest) -> SkillList:
+async def list_skills(catalogue: Catalogue, schemas: Schemas, request: ListRequest) -> SkillList:
     skills, problems = await catalogue.listing(request.context, request.query)
+    if request.format:  # a model is offered only what it can call, and an API refuses all tools for one bad schema
+        role = request.context.get("team_role") or "member"
+        offered: list[Skill] = []
+        for skill in skills:
+            if len(offered) == request.limit:
+                break
+            if skill.input_schema and (fault := await schemas.fault_in(skill.input_schema)):
+                problems.append((skill.place.path, f"Its input_schema is wrong: {fault}."))
+            elif skill.team_roles is None or role in skill.team_roles:
+                offered.append(skill)
+        skills = offered
     skills = skills[: request.limit]
     return SkillList(
         [SkillLine(s.name, s.description, s.scope, s.kind, s.category, s.cost_tier, s.is_async) for s in skills],

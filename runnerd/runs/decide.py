@@ -18,7 +18,8 @@ from runnerd.sandbox.workspaces import Workspace, Workspaces
 from runnerd.skills.skill import Skill
 from runnerd.skills.tools import SCRIPT_CALL
 
-_IS_SECRET = re.compile("KEY$|TOKEN$|SECRET|PASSWORD")  # among the variables of `_llm_conn`
+_SECRET_NAME = re.compile("KEY$|TOKEN$|SECRET|PASS(WORD|WD)?$|CREDENTIAL|COOKIE", re.IGNORECASE)
+_SECRET_LENGTH = 16  # a declared value this long is taken for a secret whatever its name; `markdown` isn't
 
 
 @dataclass(frozen=True)
@@ -65,17 +66,15 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
     reach = access(request, tenant.allow_hosts, skill, profile, limits)
     if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
         input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
-    own = _declared_variables(request, skill, context) | request.env
+    declared = _declared_variables(request, skill, context)
     return Decision(
         request,
         skill,
         input_data,
         context,
-        variables=reach.variables | own,
+        variables=reach.variables | declared | request.env,
         network=reach.network,
-        secrets=Secrets(
-            [*own.values(), *(value for name, value in reach.variables.items() if _IS_SECRET.search(name))]
-        ),
+        secrets=_secrets(request, context, reach.variables, declared),
         workspace=workspaces.locate(request.context),
         profile=profile,
         limits=limits,
@@ -109,6 +108,13 @@ def _declared_variables(request: RunRequest, skill: Skill, context: Json) -> dic
             f"or in the request's env (--env {missing[0]}).",
         )
     return found
+
+
+def _secrets(request: RunRequest, context: Json, provided: dict[str, str], declared: dict[str, str]) -> Secrets:
+    named = [*provided.items(), *declared.items(), *contexts.member_object(context, "skill_configs").items()]
+    found = [value for name, value in named if isinstance(value, str) and _SECRET_NAME.search(name)]
+    long = [value for value in declared.values() if len(value) >= _SECRET_LENGTH]
+    return Secrets([*request.env.values(), *long, *found[: environment.MAX_VARIABLES]])
 
 
 def _tenants_wishes(context: Json) -> _TenantsWishes:

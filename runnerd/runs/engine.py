@@ -35,8 +35,8 @@ class Engine:
         """The nursery holds what outlives a run: templates, builds and schema checkers."""
         self.site = site
         self.launchers = Launchers(site.confinement)
-        self._schemas = Schemas(nursery)
-        self.preparer = Preparer(site, self._schemas, Environments(site, self.launchers, nursery))
+        self.schemas = Schemas(nursery)
+        self.preparer = Preparer(site, self.schemas, Environments(site, self.launchers, nursery))
         self._queue = Queue(site.settings.max_concurrent, site.settings.max_queued)
         self._active: dict[str, Run] = {}
         self._finished: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED)
@@ -111,7 +111,7 @@ class Engine:
                 return verdict.stopped(run.stop_reason)
             outcome = await execute(run, staged, self.launchers, self.site.dialer)
         if outcome.status == "ok" and skill.output_schema is not None and not decision.request.script:
-            return await self._schemas.check_output(skill.output_schema, outcome)
+            return await self.schemas.check_output(skill.output_schema, outcome)
         return cures.with_cure(outcome, run.stderr)
 
 

@@ -56,7 +56,7 @@ class Preparer:
         try:
             skill = await site.catalogue.find(request.skill, request.context)
             for key, schema in {"input_schema": skill.input_schema, "output_schema": skill.output_schema}.items():
-                if schema is not None and (wrong := (await self._schemas.check(schema, None)).bad_schema):
+                if schema is not None and (wrong := await self._schemas.fault_in(schema)):
                     raise Rejected("invalid_skill", f"The skill's {key} is wrong: {wrong}.")
             profile = site.profiles.get(skill.profile or "", site.profiles["default"])
             with beneath.held(command.open_skill(skill)) as folder:

@@ -1,5 +1,6 @@
 """Checking input and output against a skill's schemas, in processes that can be killed."""
 
+import hashlib
 import importlib.util
 import os
 import socket
@@ -18,6 +19,7 @@ from runnerd.sandbox.sandbox import START_SEC
 
 CHECK_SEC = 3  # and one more for each 4 MiB of the value
 _MAX_CHECKERS = 8
+_MAX_REMEMBERED = 50_000
 _IDLE_SEC = 600
 
 
@@ -44,6 +46,7 @@ class _Checker:
 class Schemas:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
+        self._faults: dict[bytes, str | None] = {}
         self._idle: list[_Checker] = []
         self._checkers = trio.Semaphore(_MAX_CHECKERS)
         # One check at a time for each schema, so that a slow one holds one checker and not all.
@@ -65,8 +68,20 @@ class Schemas:
             return failure("bad_result", f"The skill's data doesn't fit its output_schema: {finding.mismatch}.")
         return outcome
 
+    async def fault_in(self, schema: Json) -> str | None:
+        """What is wrong with a schema itself. Remembered, since listings ask about every skill's."""
+        text = msgspec.json.encode(schema)
+        if (key := hashlib.sha256(text).digest()) not in self._faults:
+            fault = (await self._check(text, b"")).bad_schema
+            if len(self._faults) >= _MAX_REMEMBERED:
+                self._faults.clear()
+            self._faults[key] = fault
+        return self._faults[key]
+
     async def check(self, schema: Json, value: Any) -> Finding:
-        text, encoded = msgspec.json.encode(schema), msgspec.json.encode(value)
+        return await self._check(msgspec.json.encode(schema), msgspec.json.encode(value))
+
+    async def _check(self, text: bytes, encoded: bytes) -> Finding:
         async with self._turns.setdefault(text, trio.Lock()), self._checkers:
             # An idle one may have been killed while it waited; only a new one's death says something of the schema.
             if (checker := self._take_idle()) and (finding := await self._ask(checker, text, encoded)):

@@ -48,5 +48,9 @@ class Traffic:
             await self._run.emit("network", host=host, port=target.port, allowed=allowed)
 
     def warn(self, text: str) -> None:
-        if len(self._run.warnings) < _MAX_WARNINGS and text not in self._run.warnings:
+        if len(self._run.warnings) < _MAX_WARNINGS:
+            self.note(text)
+
+    def note(self, text: str) -> None:
+        if text not in self._run.warnings:
             self._run.warnings.append(text)

@@ -72,7 +72,7 @@ class Methods:
         return self._engine.status()
 
     async def _list_skills(self, connection: Connection, call: rpc.Call) -> SkillList:
-        return await browse.list_skills(self._engine.site.catalogue, call.params(ListRequest))
+        return await browse.list_skills(self._engine.site.catalogue, self._engine.schemas, call.params(ListRequest))
 
     async def _load_skill(self, connection: Connection, call: rpc.Call) -> LoadedSkill:
         return await browse.load_skill(self._engine.site.catalogue, call.params(LoadRequest))

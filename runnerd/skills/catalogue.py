@@ -26,6 +26,10 @@ SCOPES = {
 }
 SCOPE_FOLDERS = frozenset(pattern.partition("/")[0] for pattern in SCOPES.values())
 
+_UNSERVED = (
+    f"It has a scope's folder ({', '.join(sorted(SCOPE_FOLDERS))}), so its other folders aren't served. "
+    "Move them into global/."
+)
 _MAX_SHELVES = 4096  # kept in memory; any other is read again when its caller returns
 
 
@@ -33,6 +37,13 @@ def is_scoped(root: str) -> bool:
     """One scope's folder makes it so, and then nothing else in the root is anybody's."""
     found = [path for name in SCOPE_FOLDERS if os.access(path := f"{root}/{name}/", os.F_OK)]
     return bool(found) and not _is_skill(root) and not all(map(_is_skill, found))
+
+
+def _has_unserved_folders(root: str) -> bool:
+    if not is_scoped(root):
+        return False
+    with os.scandir(root) as entries:
+        return any(entry.is_dir() and entry.name not in SCOPE_FOLDERS and entry.name[0] != "." for entry in entries)
 
 
 def _is_skill(folder: str) -> bool:
@@ -73,7 +84,8 @@ class Catalogue:
         shelves = self._shelves(context)
         for shelf in shelves:
             await shelf.refresh()
-        return await trio.to_thread.run_sync(_listing, shelves, query)
+        skills, problems = await trio.to_thread.run_sync(_listing, shelves, query)
+        return skills, [*problems, *((root, _UNSERVED) for root in self._roots if _has_unserved_folders(root))]
 
     def _shelves(self, context: Json) -> list[Shelf]:
         """Highest priority first: by scope, and within a scope the later root."""

@@ -8,6 +8,7 @@ from runnerd import bounded_yaml
 from runnerd.contract.messages import Json
 
 MAX_BYTES = 64 * 1024
+_MAX_ENTRIES = 100
 
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$\n?", re.MULTILINE)
@@ -26,8 +27,8 @@ class Document:
     warnings: tuple[str, ...] = ()
 
 
-def parse(content: bytes) -> Document:
-    document = _parse(content)
+def parse(content: bytes, most: int = MAX_BYTES) -> Document:
+    document = _parse(content, most)
     # Leniency must not lose the one key whose absence lets everybody in.
     outside_the_body = content[: MAX_BYTES if not document.declared else len(content) - len(document.body.encode())]
     if "team_roles" not in document.declared and _TEAM_ROLES.search(outside_the_body):
@@ -37,7 +38,7 @@ def parse(content: bytes) -> Document:
     return document
 
 
-def _parse(content: bytes) -> Document:
+def _parse(content: bytes, most: int) -> Document:
     try:
         text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -49,8 +50,8 @@ def _parse(content: bytes) -> Document:
     if not closing:
         raise FrontMatterError("the front matter has no closing --- line")
     front, body = text[opening.end() : closing.start()], text[closing.end() :].lstrip("\n")
-    if len(front.encode()) > MAX_BYTES:
-        raise FrontMatterError(f"the front matter is larger than {MAX_BYTES // 1024} KiB")
+    if len(front.encode()) > most:
+        raise FrontMatterError(f"the front matter is larger than {most // 1024} KiB")
     try:
         try:
             return Document(_flattened(_mapping(front, opening[0].count("\n") + 1)), body)
@@ -73,7 +74,10 @@ def _mapping(text: str, first_line: int = 1) -> dict[Any, Any]:
 def _entry_by_entry(front: str) -> dict[Any, Any]:
     """Each top-level key on its own, so that a stray colon in `description` costs no other key its meaning."""
     declared: dict[Any, Any] = {}
-    for entry in _ENTRY.split(front):
+    entries = _ENTRY.split(front)
+    if len(entries) > _MAX_ENTRIES:
+        raise bounded_yaml.YamlTooBig(f"it is not valid YAML, and has more than {_MAX_ENTRIES} keys")
+    for entry in entries:
         try:
             if "*" in entry and "&" in entry:  # or each entry could repeat as much as the whole may
                 raise bounded_yaml.YamlError
@@ -90,8 +94,9 @@ def _flattened(declared: dict[Any, Any]) -> Json:
     """Keys in one spelling, with those under `metadata.runnerd` lifted to the top."""
     flat = {_key(key): value for key, value in declared.items()}
     metadata = flat.get("metadata")
-    if isinstance(metadata, dict) and isinstance(metadata.get("runnerd"), dict):
-        flat |= {_key(key): value for key, value in metadata["runnerd"].items()}
+    for vendor, own in metadata.items() if isinstance(metadata, dict) else ():
+        if _key(vendor) == "runnerd" and isinstance(own, dict):
+            flat |= {_key(key): value for key, value in own.items()}
     return flat
 
 

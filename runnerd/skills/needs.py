@@ -61,7 +61,7 @@ def _variables(source: Any) -> list[tuple[str, bool]]:
 
 
 def _is_optional(about: Any) -> bool:
-    return _member(about, "optional") is True or _member(about, "required") is False
+    return _member(about, "optional") in (True, "yes") or _member(about, "required") in (False, "no")
 
 
 def _metadata(declared: Json) -> Any:

@@ -10,6 +10,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +29,31 @@ _FOLDERS = ("", "scripts/")
 
 _INLINE = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n){0,1000}?)# ///[ \t]*$", re.MULTILINE)  # PEP 723
 _HASH = re.compile(r"\s--hash[= ](sha(?:256|384|512):[0-9a-fA-F]{64,128})")
+_WITH_CONTENT = re.compile(r"^[ \t]*+[^#\s].*", re.MULTILINE)
 _INCLUDE = re.compile(r"(?:-r|--requirement)[= ]?\s*(\S+)")
 _NPM_NAME = r"(?:@[a-z0-9~][\w.~-]*/)?[a-zA-Z0-9~][\w.~-]*"
 # A version, a range or a tag. No slash or colon, so no path, URL or repository; and no tarball.
 _NPM_VERSION = re.compile(rf"(?!\.|.*\.(?:tgz|tar|gz)\s*$)(?:npm:{_NPM_NAME}@)?[\w.+*^~<>=| -]{{0,200}}", re.IGNORECASE)
 
+_NOT_PYTHON = frozenset(
+    {
+        "none",
+        "node",
+        "nodejs",
+        "node-js",
+        "npm",
+        "bun",
+        "bash",
+        "curl",
+        "git",
+        "gh",
+        "jq",
+        "ffmpeg",
+        "pandoc",
+        "poppler",
+    }
+    | {"libreoffice", "imagemagick", "tesseract", "chrome", "chromium", "python3"}
+)
 _DISTRIBUTIONS = {
     "Bio": "biopython",
     "Crypto": "pycryptodome",
@@ -65,10 +86,12 @@ class Packages:
 def declared(folder: int, skill: Skill, scripts: Sequence[str], extra: Sequence[str] = ()) -> Packages:
     """What running these `scripts` of a skill takes, with the `extra` Python packages of the request."""
     warnings: list[str] = []
-    found = [(line, "the front matter") for line in skill.requirements]
+    found = [
+        (line, "the front matter") for line in skill.requirements[: MAX_PACKAGES + 1] if _is_package(line, warnings)
+    ]
     node: dict[str, str] = {}
     for prefix in _FOLDERS if skill.top_level - {HANDLER} else ():
-        found += _requirements_file(folder, f"{prefix}requirements.txt", set(), warnings)
+        found += _requirements_file(folder, f"{prefix}requirements.txt", {}, warnings)
         if text := _text(folder, path := f"{prefix}pyproject.toml"):
             found += [(line, path) for line in _toml_list(text, path, "project", "dependencies")]
         if text := _text(folder, path := f"{prefix}package.json"):
@@ -82,6 +105,15 @@ def declared(folder: int, skill: Skill, scripts: Sequence[str], extra: Sequence[
     python = {_requirement(line, source, "invalid_skill") for line, source in found}
     python |= {_requirement(line, "packages", "invalid_input") for line in extra}
     return Packages(tuple(sorted(python - {""})), tuple(sorted(node.items())), tuple(warnings[:10]))
+
+
+def _is_package(line: str, warnings: list[str]) -> bool:
+    """In front matter, `dependencies` is often prose for a reader: `Node.js 18+`, `ffmpeg`, `none`."""
+    with suppress(ValueError, RecursionError):
+        if re.split(r"[^\w.-]", _canonical(line))[0] not in _NOT_PYTHON:
+            return True
+    warnings.append(f"{line[:100]!r} in the front matter was ignored: it is not a Python package's name and version.")
+    return False
 
 
 def _requirement(line: str, source: str, reason: str) -> str:
@@ -111,13 +143,18 @@ def _canonical(line: str) -> str:
     return " --hash=".join([str(found), *sorted(set(_HASH.findall(line)))])
 
 
-def _requirements_file(folder: int, path: str, seen: set[str], warnings: list[str]) -> Iterator[tuple[str, str]]:
+def _requirements_file(folder: int, path: str, seen: dict[str, int], warnings: list[str]) -> Iterator[tuple[str, str]]:
     if path in seen:
         return
-    seen.add(path)
-    text = _text(folder, path, required=len(seen) > 1)
-    for line in text.replace("\\\n", " ").splitlines():
-        line = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()
+    text = _text(folder, path, required=bool(seen))
+    seen[path] = len(text)
+    lines = _WITH_CONTENT.findall(text.replace("\\\n", " "))
+    if sum(seen.values()) > _MAX_FILE or len(lines) + len(warnings) > 2 * MAX_PACKAGES:
+        raise Rejected(
+            "invalid_skill", f"Requirements can have {_MAX_FILE >> 10} KiB and {MAX_PACKAGES} packages in all."
+        )
+    for line in lines:
+        line = line.replace("\t", " ").partition(" #")[0].strip()
         if include := _INCLUDE.fullmatch(line):
             if len(seen) >= _MAX_FILES:
                 raise Rejected("invalid_skill", f"{path}: requirements can span {_MAX_FILES} files.")
@@ -144,8 +181,8 @@ def _toml_list(text: str, path: str, *keys: str) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _toml(text: str) -> Any:
-    if any(line.count(".") > 200 for line in text.splitlines()):  # tomllib is quadratic in a key's parts
-        raise ValueError("a line has too many dots")
+    if len(text) > 64 * 1024 or any(line.count(".") > 200 for line in text.splitlines()):  # tomllib is slow
+        raise ValueError("it is over 64 KiB, or a line has too many dots")
     return tomllib.loads(text)
 
 

@@ -28,6 +28,8 @@ def check(schema: bytes, value: bytes) -> dict[str, Any]:
         validator = _validator(schema)
     except ValueError as error:
         return {"bad_schema": _described(error)}
+    if not value.strip():
+        return {}
     instance = json.loads(value)
     try:
         if not validator.is_valid(instance):

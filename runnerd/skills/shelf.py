@@ -106,11 +106,11 @@ class Shelf:
                 else:
                     found[relative] = (
                         stamp,
-                        skills.load(Place(self._path, relative, folder.file), self._scope),
+                        skills.load(Place(self._path, relative, folder.file), self._scope, nested=owner != relative),
                     )
             (inner_stamps if owner else outer_stamps)[path] = folder.stamp
             subfolders = folder.subfolders if relative.count("/") < _MAX_DEPTH else []
-            if not owner and relative in self._not_entered:
+            if relative in self._not_entered:
                 continue
             if owner:
                 subfolders = subfolders[: allowance.setdefault(owner, _MAX_FOLDERS_IN_A_SKILL)]

@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeVar, cast
 
 import msgspec
 
-from runnerd import beneath
+from runnerd import beneath, bounded_yaml
+from runnerd.contract import rpc
 from runnerd.contract.context import IDENTITY, TEAM_ROLES
 from runnerd.contract.messages import AskedLimits, Json, Name
 from runnerd.contract.outcome import printable
@@ -22,6 +23,8 @@ MAX_FILE = 2**20
 _LOOKED_FOR = frozenset({HANDLER, "requirements.txt", "pyproject.toml", "package.json", "scripts"})
 _MAX_DESCRIPTION = 2048
 _MAX_NAMES = 64
+_MAX_NESTED_FRONT_MATTER = 8 * 1024  # one skill can hold dozens of others, and must not slow its whole shelf
+_WORDS_FOR_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 _T = TypeVar("_T")
 
@@ -84,6 +87,8 @@ class _Declared:
     def get(self, key: str, shape: Any, default: _T) -> _T:
         if self.values.get(key) is None:
             return default
+        if shape is bool and (word := str(self.values[key]).lower()) in _WORDS_FOR_BOOLEANS:
+            return cast(_T, _WORDS_FOR_BOOLEANS[word])
         try:
             return cast(_T, msgspec.convert(self.values[key], shape, strict=False))
         except (msgspec.ValidationError, UnicodeError) as error:
@@ -91,20 +96,24 @@ class _Declared:
             return default
 
 
-def load(place: Place, scope: str) -> Skill:
-    """Never raises: a skill that can't be read has a `problem`."""
+def load(place: Place, scope: str, *, nested: bool = False) -> Skill:
+    """A skill that can't be read has a `problem`, and keeps its name if it can: it still shadows its namesakes."""
+    name = place.folder_name
     try:
         with beneath.held(place.open()) as folder:
-            document = front_matter.parse(beneath.read_file(folder, place.file, MAX_FILE))
+            content = beneath.read_file(folder, place.file, MAX_FILE)
             top_level = _LOOKED_FOR.intersection(os.listdir(folder))
-        return _described(place, scope, _Declared(document.declared, document.warnings), top_level)
-    except (OSError, front_matter.FrontMatterError) as error:
+        document = front_matter.parse(content, _MAX_NESTED_FRONT_MATTER if nested else front_matter.MAX_BYTES)
+        declared = _Declared(document.declared, document.warnings)
+        name = "".join(filter(str.isprintable, declared.get("name", Name, ""))).strip() or name
+        return _described(place, scope, name, declared, top_level)
+    except Exception as error:  # whatever one skill's file makes a library raise, the others are served
         beneath.raise_if_exhausted(error)
-        cause = error.strerror if isinstance(error, OSError) else error
-        return Skill(place, scope, place.folder_name, problem=f"{place.file}: {cause}.")
+        cause = error.strerror if isinstance(error, OSError) else str(error)[:400]
+        return Skill(place, scope, name, problem=f"{place.file}: {cause}.")
 
 
-def _described(place: Place, scope: str, declared: _Declared, top_level: frozenset[str]) -> Skill:
+def _described(place: Place, scope: str, name: str, declared: _Declared, top_level: frozenset[str]) -> Skill:
     entry = declared.get("entry", str, None)
     limits = declared.get("limits", AskedLimits, AskedLimits())
     declared.values = declared.values | {"wall_sec": {"wall_sec": declared.values.get("wall_sec")}}
@@ -112,7 +121,7 @@ def _described(place: Place, scope: str, declared: _Declared, top_level: frozens
     return Skill(
         place,
         scope,
-        name=declared.get("name", Name, "").strip() or place.folder_name,
+        name,
         description=" ".join(declared.get("description", str, "").split())[:_MAX_DESCRIPTION],
         kind="handler" if HANDLER in top_level else "program" if entry else "instructions",
         entry=entry,
@@ -142,9 +151,11 @@ def _schema(values: Json, key: str) -> Json | None:
         text = (
             given.encode() if isinstance(given, str) else msgspec.json.encode(msgspec.to_builtins(given, str_keys=True))
         )
+        if rpc.is_deeper(text, bounded_yaml.MAX_DEPTH):
+            raise ValueError
         return msgspec.json.decode(text, type=Json | None)
     except (ValueError, TypeError, RecursionError):
-        raise front_matter.FrontMatterError(f"`{key}` must be a JSON Schema, as an object") from None
+        raise front_matter.FrontMatterError(f"`{key}` must be a JSON Schema: an object of at most 32 levels") from None
 
 
 def _input_schema(values: Json) -> Json | None:

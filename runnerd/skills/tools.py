@@ -32,8 +32,11 @@ def tool_name(name: str) -> str:
 
 
 def tool(skill: Skill, api: Literal["openai", "anthropic"]) -> Json:
+    """For a skill whose schema has been found valid."""
     given = SCRIPT_CALL if skill.kind == "instructions" else skill.input_schema or {}
     schema = {"properties": {}, **{k: v for k, v in given.items() if k not in _NOT_AT_THE_TOP}, "type": "object"}
+    for branch in (one for key in ("anyOf", "oneOf", "allOf") for one in given.get(key, ()) if isinstance(one, dict)):
+        schema["properties"] = branch.get("properties", {}) | schema["properties"]
     about = {"name": tool_name(skill.name), "description": skill.description[:_MAX_DESCRIPTION]}
     if api == "anthropic":
         return about | {"input_schema": schema}

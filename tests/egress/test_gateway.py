@@ -148,6 +148,8 @@ def test_only_inference_with_the_granted_model_passes(site, model):
         "escaped": ({"body": '{"model": "m", "\\u006dodel": "dear"}'}, 403),
         "case": ({"body": '{"model": "m", "Model": "dear"}'}, 403),
         "router": ({"body": '{"model": "m", "api_base": "http://a.invalid"}'}, 403),
+        "background": ({"body": '{"background": true}'}, 403),
+        "members": ({"body": json.dumps(dict.fromkeys(range(200)))}, 400),
         "not JSON": ({"body": "model=dear"}, 400),
         "key": ({"key": "guess"}, 401),
     }
@@ -158,7 +160,7 @@ def test_only_inference_with_the_granted_model_passes(site, model):
     assert found == {name: status for name, (_, status) in refused.items()} | {"large": 413}
     assert not model.seen
 
-    call = """post("/embeddings?model=dear", '{"model": "dear", "n": 1.10, "model": "m"}').status"""
+    call = """post("/v1/embeddings?model=dear", '{"model": "dear", "n": 1.10, "model": "m"}').status"""
     assert data(site.python(f"return {call}", POST, context=model.context)) == 200
     ((_, path, headers, body),) = model.seen
     assert (path, body, headers["x-other"]) == ("/v1/embeddings", b'{"model":"m","n":1.10}', None)
@@ -282,3 +284,9 @@ def test_usage_is_read_however_the_answer_is_cut_and_not_from_the_models_words(c
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         meter.feed(answer[start:end].encode())
     assert meter.tokens(complete=True) == (1240, 56)
+
+
+def test_an_answer_without_a_real_report_is_not_free():
+    meter = Meter(4000)
+    meter.feed(b'{"tools": [{"input_tokens": 0}], "usage": null}')
+    assert meter.tokens(complete=True)[0] == 1000

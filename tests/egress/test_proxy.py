@@ -5,8 +5,11 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import trio
 
-from tests.lab import cli, data, eventually, finished, write
+from runnerd.egress.dialer import Dialer
+from runnerd.egress.rules import Target
+from tests.lab import PATIENCE, cli, data, eventually, finished, write
 from tests.servers import serving
 
 RAW = """
@@ -210,3 +213,35 @@ def test_the_operators_upstream_proxy_carries_the_bundled_skills_call(open_site,
         ("CONNECT", "en.wikipedia.org:443", "Basic bWU6cGFzcw=="),
         ("POST", "http://a.invalid/", "Basic bWU6cGFzcw=="),
     ]
+
+
+def test_requests_that_the_skill_gave_up_free_their_connections(site):
+    body = """
+        for _ in range(70):
+            with socket.create_connection(("127.0.0.1", 61080)) as sock:
+                sock.sendall(f"GET http://{input['silent']}/ HTTP/1.1\\r\\nHost: a\\r\\n\\r\\n".encode())
+        return urllib.request.urlopen(f"http://{input['healthy']}/").status
+    """
+    with socket.create_server(("127.0.0.1", 0), backlog=100) as silent, serving(echo) as healthy:
+        hosts = {"silent": f"127.0.0.1:{silent.getsockname()[1]}", "healthy": f"service.test:{healthy.port}"}
+        grants = [*hosts.values(), f"127.0.0.1:{healthy.port}"]
+        options = {"input": hosts, "allow_hosts": grants, "limits": {"wall_sec": 60}}
+        assert data(site.python(body, "import socket, urllib.request", **options)) == 200
+
+
+async def test_one_skills_slow_names_use_up_only_its_own_resolvers(monkeypatch):
+    release = threading.Event()
+
+    def look_up(name, *_, **__):
+        release.wait(PATIENCE if name == b"slow.test" else 0)
+        return [(0, 0, 0, "", ("127.0.0.1", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    dialer = Dialer(None, "", 1)
+    try:
+        for _ in range(100):
+            with trio.move_on_after(0.005):
+                await dialer.resolve(Target("slow.test", 443), "one")
+        assert await dialer.resolve(Target("quick.test", 443), "other")
+    finally:
+        release.set()

@@ -114,7 +114,7 @@ def test_secrets_are_masked_everywhere(jail, last_line):
         ctx["progress"](key); open(key, "w")
         {last_line}
     """
-    context, events = jail.workspace()[0] | {"skill_configs": {"A": "first-secret"}}, []
+    context, events = jail.workspace()[0] | {"skill_configs": {"A": "first-and-long-secret"}}, []
     result = jail.run(
         jail.handler(body, front="env: [A]"), context=context, env={"B": "other-secret"}, on_event=events.append
     )
@@ -123,6 +123,12 @@ def test_secrets_are_masked_everywhere(jail, last_line):
     )
     assert "*** ***" in str(result.envelope)
     assert "-secret" not in f"{result} {events} {jail.daemon.log_file.read_text()}"
+
+
+def test_a_setting_is_not_masked_and_an_undeclared_password_is(lab):
+    name = lab.handler("return os.environ['FORMAT'], ctx['db_password']", front="env: [FORMAT]")
+    context = {"skill_configs": {"FORMAT": "markdown", "db_password": "hunter22"}}
+    assert data(lab.run(name, context=context)) == ["markdown", "***"]
 
 
 def test_a_programs_value_is_read_before_it_is_masked(lab):

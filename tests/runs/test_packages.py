@@ -206,3 +206,13 @@ def test_a_published_skill_runs_on_a_file_with_packages_from_the_machines_own_in
     done = cli("run", lab.skills / name, "--script", script, "--file", tmp_path / "in.txt", "--", "in.txt", "out.json")
     assert done.returncode == 0, done
     assert Path(done.stderr.decode().splitlines()[-1].removeprefix("artifact: ")).read_text() == '"42"'
+
+
+def test_prose_among_the_front_matters_dependencies_is_only_a_warning(site):
+    result = site.run(site.handler("pass", front="dependencies: python>=3.8, Node.js 18+, ffmpeg, none"))
+    assert (result.status, len(result.warnings)) == ("ok", 3)
+
+
+def test_requirements_have_one_budget_for_all_their_files(site):
+    files = {"handler.py": "", "requirements.txt": "-r a\n-r b", "a": "\n" * 200_000, "b": "\n" * 200_000}
+    assert "in all" in site.run(site.skill(files)).envelope["error"]

@@ -52,6 +52,10 @@ def test_without_a_script_of_its_own_the_skills_scripts_are_listed(lab, script):
     [
         ("a.py", "import pptx", "--with python-pptx"),
         ("a.py", "import subprocess; subprocess.run(['no-such-tool'])", "The sandbox has no no-such-tool"),
+        ("a.py", "import os; os.chdir(os.environ['SKILL_DIR']); open('cache', 'w')", "folder is read-only"),
+        ("a.py", "print('Run: pip install pypdf'); exit(1)", "--with pypdf"),
+        ("a.sh", '"$0"', "exec bit"),
+        ("a.sh", "python3 scripts/b.py", "$SKILL_DIR"),
         ("a.sh", "no-such-tool", "The sandbox has no no-such-tool"),
         ("a.py", "open(__file__ + '.cache', 'w')", "folder is read-only"),
         ("a.py", "open(__file__, 'a')", "folder is read-only"),

@@ -106,11 +106,16 @@ def test_a_broken_or_hostile_skill_hides_no_other(own):
     own.handler("return 'impostor'", name="a_first", front="name: report\naliases: [word_count]")
     write(
         own.skills,
-        {"deep/SKILL.md": f"---\na: {'[' * 30_000}{']' * 30_000}\n---\n", "huge/SKILL.md": "x" * 2**21, "fifo/x": ""},
+        {
+            "deep/SKILL.md": f"---\na: {'[' * 30_000}{']' * 30_000}\n---\n",
+            "huge/SKILL.md": "x" * 2**21,
+            "fifo/x": "",
+            "number/SKILL.md": f"---\naliases: [0x{'f' * 5000}]\n---\n",
+        },
     )
     os.mkfifo(own.skills / "fifo/SKILL.md")
     problems = {os.path.basename(problem.path) for problem in own.client.list_skills().problems}
-    assert problems == {"a_first", "deep", "huge", "fifo"}
+    assert problems == {"a_first", "deep", "huge", "fifo", "number"}
     assert (data(own.run("report")), data(own.run("a_first"))) == ("real", "impostor")
     assert own.run("word_count", input={"text": ""}).skill == "word_count"
     assert ending(own.run("deep")) == ("rejected", "invalid_skill")
@@ -187,3 +192,32 @@ def test_in_a_large_shelf_edits_additions_and_removals_still_take_effect(own):
     assert own.run("s198").reason == "unknown_skill"
     own.handler("return 'new'", name="added", under="global/s197")
     assert data(own.run("added")) == "new"
+
+
+@pytest.mark.parametrize("stray", ["skill.md", "users/SKILL.md"])
+def test_a_stray_file_does_not_open_the_scopes_to_all(own, stray):
+    own.handler("pass", name="private", under="users/a")
+    write(own.skills, {stray: "notes"})
+    assert "private" not in names(own, context={"user_id": "b"})
+
+
+def test_folders_that_a_scope_hides_are_reported(own):
+    write(own.skills, {"pdf/SKILL.md": "", "projects/planner/SKILL.md": ""})
+    assert "Move them into global/" in own.client.list_skills().problems[0].message
+
+
+def test_a_broken_override_does_not_give_way_to_the_skill_that_it_overrides(own):
+    own.handler("pass", name="pay", under="global")
+    own.handler("pass", name="pay-v2", under="orgs/o", front="name: pay\nteam_roles: [owners]")
+    assert own.run("pay", context=IDS).reason == "invalid_skill"
+
+
+def test_a_model_is_offered_only_tools_that_it_can_call(own):
+    own.handler("pass", name="bad", front="input_schema: {properties: {a: {type: str}}}")
+    own.handler("pass", name="owners", front="team_roles: [owner]")
+    own.handler("pass", name="either", front="input_schema: {oneOf: [{properties: {a: {enum: [on, off]}}}]}")
+    found = own.client.list_skills(format="anthropic")
+    tools = {tool["name"]: tool["input_schema"] for tool in found.tools}
+    assert tools["either"]["properties"] == {"a": {"enum": ["on", "off"]}}
+    assert (tools.keys() & {"bad", "owners"}, found.problems[0].path) == (set(), str(own.skills / "bad"))
+    assert "owners" in names(own, format="openai", context={"team_role": "owner"})

@@ -133,8 +133,12 @@ class Environments:
         network = _network([*recipe.urls, *site.settings.build_hosts])
         launch = plan.LaunchPlan(wanted.system, tuple(mounts), job, LIMITS, "fresh", network.ports)
 
+        unfinished = {"stdout": "", "stderr": ""}
+
         async def relay(event: Json) -> None:
-            build.say(*filter(None, (line.strip()[:200] for line in event.get("text", "").splitlines())))
+            if (stream := event["type"]) in unfinished:
+                *lines, unfinished[stream] = (unfinished[stream][:1000] + event["text"]).split("\n")
+                build.say(*filter(None, (line.strip()[:200] for line in lines)))
 
         run = Run(RunRequest(wanted.key), relay)
         outcome = await execute(
