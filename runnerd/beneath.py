@@ -7,21 +7,25 @@ between a check and the open can't lead anywhere.
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from runnerd.guest import kernel
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
-@contextmanager
-def held(fd: int) -> Iterator[int]:
-    """Close the descriptor when the block ends."""
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class held:
+    """Closes the descriptor when the block ends."""
+
+    __slots__ = ("_fd",)
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __enter__(self) -> int:
+        return self._fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
 
 
 def raise_if_exhausted(error: Exception) -> None:

@@ -57,9 +57,12 @@ def main(door_fd: int) -> NoReturn:
 
 def serve(account: list[int] | None, fds: list[int], setup: Setup) -> NoReturn:
     try:
+        try:
+            pid, gate = _start_worker(account, fds, setup)
+        except (OSError, EOFError) as error:
+            _fail(packets.Socket(fileno=fds[0]), error)
         control = packets.Socket(fileno=fds[0])
         try:
-            pid, gate = _start_worker(account, fds[1:], setup)
             setup.build_root()
             children = _watch_children()
             packets.send(
@@ -74,28 +77,32 @@ def serve(account: list[int] | None, fds: list[int], setup: Setup) -> NoReturn:
             privileges.confine_init(account)
             packets.send(gate, {})
         except (OSError, EOFError) as error:
-            packets.send(control, {"error": str(error) if isinstance(error, OSError) else "its worker died"})
-        else:
-            exit_code = _wait(pid, control, children)
-            _end_everything()
-            packets.send(control, {"exit_code": exit_code, **_usage(order["in_memory"])})
+            _fail(control, error)
+        exit_code = _wait(pid, control, children)
+        _end_everything()
+        packets.send(control, {"exit_code": exit_code, **_usage(order["in_memory"])})
     finally:
         os._exit(0)
+
+
+def _fail(control: packets.Socket, error: Exception) -> NoReturn:
+    packets.send(control, {"error": str(error) if isinstance(error, OSError) else "its worker died"})
+    os._exit(0)
 
 
 def _start_worker(account: list[int] | None, fds: list[int], setup: Setup) -> tuple[int, packets.Socket]:
     """As early as can be: what init touches before this fork, it has to copy again after it."""
     if os.getpid() != 1:
         raise OSError("the sandbox has no pid namespace of its own")
-    for cgroup_procs in fds[3:]:
+    for cgroup_procs in fds[4:]:
         os.write(cgroup_procs, b"0")
     setup.separate()
     gate, workers_gate = packets.pair()
     pid = kernel.fork()
     if pid == 0:
-        worker.main(account, workers_gate, fds[:3], setup.seccomp, setup.prepare_worker)
+        worker.main(account, workers_gate, fds[1:4], setup.seccomp, setup.prepare_worker)
     workers_gate.close()
-    for fd in fds:
+    for fd in fds[1:]:
         os.close(fd)
     answer, _ = packets.receive(gate)
     if "error" in answer:

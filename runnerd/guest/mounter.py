@@ -1,7 +1,7 @@
 """Turns the daemon's folders into detached mounts, which a sandbox that is already running can attach.
 
-Cloning a mount takes CAP_SYS_ADMIN over its namespace, so without root this process makes a user
-and a mount namespace of its own. It sees what the daemon sees, and so is no part of any sandbox.
+Cloning a mount takes CAP_SYS_ADMIN over its namespace, so for a daemon that isn't root this process
+makes a user and a mount namespace of its own. It sees what the daemon sees, and so is no part of any sandbox.
 """
 
 from __future__ import annotations
@@ -15,20 +15,19 @@ from . import kernel, packets, privileges
 
 def main(door_fd: int) -> NoReturn:
     door = packets.Socket(fileno=door_fd)
-    if os.geteuid() != 0:
-        privileges.enter_user_namespace(os.getuid(), os.getgid(), also=kernel.CLONE_NEWNS)
+    privileges.enter_user_namespace(os.getuid(), os.getgid(), also=kernel.CLONE_NEWNS)
     with suppress(EOFError):
         while True:
             order, _ = packets.receive(door)
             with ExitStack() as opened:
                 try:
-                    packets.send(door, {}, [_clone(opened, *bind) for bind in order["binds"]])
+                    packets.send(door, {}, [clone(opened, *bind) for bind in order["binds"]])
                 except OSError as error:
                     packets.send(door, {"error": str(error)})
     os._exit(0)
 
 
-def _clone(opened: ExitStack, path: str, identity: list[int], writable: bool) -> int:
+def clone(opened: ExitStack, path: str, identity: list[int], writable: bool) -> int:
     """By path, since a descriptor from another namespace can't be cloned; so it must prove to be the same."""
     tree = kernel.open_tree(path)
     opened.callback(os.close, tree)

@@ -103,8 +103,11 @@ def _mount(root: str, sources: list[int], kind: str, target: str, detail: Any) -
     elif kind == "file":
         _make_folder(path.rpartition("/")[0])
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
-        while os.sendfile(fd, sources[detail], None, 2**30):
-            pass
+        if isinstance(detail, bytes):
+            os.write(fd, detail)
+        else:
+            while os.sendfile(fd, sources[detail], None, 2**30):
+                pass
         os.close(fd)
     elif kind == "link":
         _make_folder(path.rpartition("/")[0])

@@ -81,9 +81,12 @@ def _settle(job: dict[str, Any]) -> None:
     os.close(stdin)
     os.umask(0o022)
     os.chdir(job["cwd"])
-    os.environ.clear()
-    os.environ.update(job["env"])
-    if "TZ" in job["env"]:
+    if vars(os.environ)["_data"]:
+        os.environ.clear()
+    for name, value in job["env"].items():
+        os.putenv(name, value)
+    vars(os.environ)["_data"].update(job["env"])  # what `os.environ.update` does, without encoding each again
+    if b"TZ" in job["env"]:
         time.tzset()
 
 

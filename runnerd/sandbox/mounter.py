@@ -1,5 +1,6 @@
 """The daemon's end of guest/mounter.py."""
 
+import os
 import socket
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import trio
 
 from runnerd import beneath
 from runnerd.guest import packets
+from runnerd.guest.mounter import clone
 from runnerd.locks import taken
 from runnerd.sandbox import child
 from runnerd.sandbox.mounts import Bind, sealed
@@ -26,6 +28,14 @@ class Mounter:
     async def detach(self, binds: Sequence[Bind]) -> list[int]:
         """A detached mount for each, which the caller closes."""
         order = {"binds": [(b.source, identity(b.fd), b.writable) for b in binds if b.fd is not None]}
+        if os.geteuid() == 0:  # it needs no helper
+            with ExitStack() as opened:
+                try:
+                    trees = [clone(opened, *bind) for bind in order["binds"]]
+                except OSError as error:
+                    raise Unavailable(f"A folder could not be mounted: {error}.") from None
+                opened.pop_all()
+                return trees
         async with taken(self._lock):
             try:
                 return await self._ask(order)

@@ -134,7 +134,8 @@ class Sandbox:
             for mount in plan.mounts
             if isinstance(mount, mounts.Bind) and mount.fd is not None
         }
-        with beneath.held(mounts.sealed(packets.encode(msgspec.structs.asdict(plan.job)))) as job:
+        env = {name.encode(): value.encode() for name, value in plan.job.env.items()}
+        with beneath.held(mounts.sealed(packets.encode(msgspec.structs.asdict(plan.job) | {"env": env}))) as job:
             packets.send(self.channel, {}, [job])  # it waits at the gate, which only the order opens
             order = {"steps": steps, "binds": binds, "in_memory": plan.in_memory, "ports": plan.ports}
             packets.send(self.control, order, sources)

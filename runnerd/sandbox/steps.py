@@ -10,6 +10,7 @@ from runnerd.sandbox.system import System
 
 Step = tuple[str, str, Any]
 
+_SMALL = 8 * 1024
 _MADE_AHEAD = ("/tmp", "/dev/shm")  # every run has them; only their size waits for its limits
 
 
@@ -33,7 +34,7 @@ def skeleton(system: System) -> list[Step]:
 def for_run(mounts: Sequence[RunMount]) -> tuple[list[Step], list[Bind], list[File]]:
     """The steps, and what they refer to by position: the binds' detached mounts, then the files' contents."""
     binds = [mount for mount in mounts if isinstance(mount, Bind)]
-    files = [mount for mount in mounts if isinstance(mount, File)]
+    files = [mount for mount in mounts if isinstance(mount, File) and not _is_small(mount)]
     position = {target: n for n, target in enumerate([bind.target for bind in binds] + [file.target for file in files])}
     steps: list[Step] = []
     for mount in sorted(mounts, key=lambda mount: mount.target.count("/")):
@@ -41,8 +42,8 @@ def for_run(mounts: Sequence[RunMount]) -> tuple[list[Step], list[Bind], list[Fi
             case Bind(target, fd=fd):
                 assert fd is not None
                 steps.append(("attach", target, (position[target], stat.S_ISDIR(os.fstat(fd).st_mode))))
-            case File(target):
-                steps.append(("file", target, position[target]))
+            case File(target, content):
+                steps.append(("file", target, position.get(target, content)))
             case Tmpfs(target, size) if target in _MADE_AHEAD:
                 steps.append(("resize", target, size))
             case Tmpfs(target, size):
@@ -51,3 +52,8 @@ def for_run(mounts: Sequence[RunMount]) -> tuple[list[Step], list[Bind], list[Fi
                 steps.append(("new", target, ("tmpfs", "mode=755")))
     steps += [("read-only", mount.target, None) for mount in mounts if isinstance(mount, Mask)]
     return [*steps, ("read-only", "/", None)], binds, files
+
+
+def _is_small(file: File) -> bool:
+    """Enough to travel in the order itself, which saves a descriptor."""
+    return isinstance(file.content, bytes) and len(file.content) <= _SMALL

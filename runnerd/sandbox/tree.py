@@ -83,6 +83,11 @@ def removal(root: int) -> Steps:
 
 def open_folder(parent: int, name: str | None, *, writable: bool = False) -> int:
     """Open a folder in `parent`, or `parent` itself, with its owner's permissions restored."""
+    with suppress(PermissionError):
+        fd = os.open(name or ".", beneath.FOLDER | os.O_NOFOLLOW, dir_fd=parent)
+        if os.fstat(fd).st_mode & stat.S_IRWXU == stat.S_IRWXU:
+            return fd
+        os.close(fd)
     flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
     with beneath.held(os.open(name, flags, dir_fd=parent) if name else os.dup(parent)) as fd:
         mode = os.fstat(fd).st_mode

@@ -1,5 +1,6 @@
 """One line for each event on stderr: readable on a terminal, JSON anywhere else."""
 
+import json
 import logging
 import os
 import select
@@ -9,6 +10,7 @@ from contextlib import suppress
 import structlog
 from structlog.typing import Processor
 
+_JSON = json.JSONEncoder(default=repr)
 _MAX_BACKLOG = 4 * 2**20
 
 
@@ -45,7 +47,7 @@ def configure(level: int = logging.INFO) -> None:
             repr_native_str=True, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
         )
         if sys.stderr.isatty()
-        else structlog.processors.JSONRenderer()
+        else structlog.processors.JSONRenderer(lambda event, **_: _JSON.encode(event))
     )
     stderr = _Stderr()
     structlog.configure(

@@ -131,10 +131,10 @@ def test_a_dead_mounter_or_spare_costs_no_run():
         template = helpers(lab, "template")[0].children()[0]
         eventually(lambda: len(template.children(recursive=True)) >= 4)
         data(lab.python("time.sleep(1)"))
-        doomed = [*helpers(lab, "mounter"), *template.children()]
-        for process in doomed:
+        spares = template.children()
+        for process in (*helpers(lab, "mounter"), *spares):
             process.kill()
-        psutil.wait_procs(doomed[1:])
+        psutil.wait_procs(spares)
         assert data(lab.python("return 1")) == 1
 
 
