@@ -18,6 +18,10 @@ def daemon_socket() -> str:
     return next(filter(os.path.exists, (own_socket(), SYSTEM_SOCKET)), own_socket())
 
 
+def is_remote(address: str) -> bool:
+    return address.lower().startswith("ssh://")
+
+
 def state() -> str:
     return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "runnerd")
 

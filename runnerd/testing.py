@@ -13,6 +13,7 @@ def test_counts(runnerd):
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -79,7 +80,7 @@ def daemon(
                 _wait_until_ready(running)
                 yield running
             finally:
-                process.terminate()
+                process.send_signal(signal.SIGINT)  # SIGTERM would wait for detached runs
                 try:
                     process.wait(_PATIENCE_SEC)
                 finally:

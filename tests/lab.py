@@ -96,6 +96,8 @@ def open_lab(profiles=None, prefix=(), **config):
             "skills": [ROOT / "skills", folder / "skills"],
             "attachments": [folder / "attachments"],
             "profiles": folder / "profiles",
+            "max_memory_mb": 2**16,
+            "drain_sec": 0,
             "cgroups": "required" if DELEGATE else "never",
             "environ": os.environ | {"DAEMONS_OWN": "daemon-secret"},
         } | config

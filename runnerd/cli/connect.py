@@ -11,8 +11,12 @@ from runnerd.client.blocking import Client
 from runnerd.client.connections import DaemonUnavailable
 
 
+def describe_daemon(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--socket", metavar="PATH", help="use the daemon at this socket, or at ssh://user@host")
+
+
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--socket", metavar="PATH", help="use the daemon at this socket")
+    describe_daemon(parser)
     parser.add_argument("--skills", metavar="DIR", action="append", help="find skills here, without a daemon")
     parser.add_argument("--config", metavar="FILE", help="the daemon's kind of config file, without a daemon")
     parser.add_argument("--profiles", metavar="DIR", help="more profiles, without a daemon")
@@ -32,9 +36,14 @@ def skill_name(options: argparse.Namespace) -> str:
     return "."  # the skill that is a root itself
 
 
+def wants_own_engine(options: argparse.Namespace, workspace: str | None) -> bool:
+    return bool(options.skills or options.config or options.profiles or workspace)
+
+
 @contextmanager
-def client(options: argparse.Namespace, workspace: str | None = None) -> Iterator[Client]:
-    if not (options.skills or options.config or options.profiles or workspace):
+def client(options: argparse.Namespace, workspace: str | None = None, *, stored: bool = False) -> Iterator[Client]:
+    """With `stored`, an engine in this process opens the state folder's runs; else it keeps its own in memory."""
+    if not wants_own_engine(options, workspace):
         with Client(options.socket) as remote:
             if options.socket or os.environ.get("RUNNERD_SOCKET") or _answers(remote):
                 yield remote
@@ -45,7 +54,7 @@ def client(options: argparse.Namespace, workspace: str | None = None) -> Iterato
 
     from runnerd.cli import local
 
-    with local.engine(options, workspace) as dial, Client(dial) as own:
+    with local.engine(options, workspace, stored=stored) as dial, Client(dial) as own:
         yield own
 
 

@@ -12,12 +12,14 @@ from runnerd.cli import local
 from runnerd.cli.terminal import Exit, one_line
 from runnerd.client.blocking import Client
 from runnerd.client.connections import DaemonUnavailable
+from runnerd.contract.messages import DaemonStatus
 from runnerd.contract.rpc import RpcError
 from runnerd.runs.engine import open_engine
 from runnerd.runs.site import Site
 from runnerd.sandbox import machine
 from runnerd.sandbox.machine import Finding
 from runnerd.sandbox.sandbox import Unavailable
+from runnerd.store.store import Store, store_in_memory
 
 _DELEGATE = "To have the kernel enforce them, run the daemon under systemd with Delegate=yes."
 
@@ -31,14 +33,16 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> Exit:
     site = local.site(options, cgroups="auto")
     socket = options.socket or places.daemon_socket()
-    findings = [*machine.findings(), *trio.run(_sandbox, site), _limits(site), *_nodes(site), _socket(socket)]
+    with store_in_memory() as store:
+        findings = [*machine.findings(), *trio.run(_sandbox, site, store)]
+    findings += [_limits(site), *_nodes(site), _remote(socket) if places.is_remote(socket) else _socket(socket)]
     for finding in findings:
         print(f"{finding.level:4}  {finding.subject:15}  {one_line(finding.text)}")
     return Exit.UNAVAILABLE if any(finding.level == "FAIL" for finding in findings) else Exit.OK
 
 
-async def _sandbox(site: Site) -> list[Finding]:
-    async with open_engine(site) as engine:
+async def _sandbox(site: Site, store: Store) -> list[Finding]:
+    async with open_engine(site, store) as engine:
         if problem := engine.launchers.problem:
             return [Finding("FAIL", "sandbox", problem)]
         uid = site.confinement.account[0] if site.confinement.account else os.getuid()
@@ -95,5 +99,17 @@ def _socket(path: str) -> Finding:
         return Finding("FAIL", "socket", f"Anyone can connect to {path} (mode {mode:04o}). Run: chmod o= {path}")
     if folder & stat.S_IWOTH and not folder & stat.S_ISVTX:
         return Finding("FAIL", "socket", f"Anyone can replace {path}. Run chmod o-w on its folder.")
-    how = f"{status.enforcement.limits} limits and the {status.enforcement.launcher} launcher"
-    return Finding("ok", "socket", f"{path}, mode {mode:04o}: runnerd {status.version} with {how}")
+    return Finding("ok", "socket", f"{path}, mode {mode:04o}: {_summary(status)}")
+
+
+def _remote(address: str) -> Finding:
+    try:
+        with Client(address) as client:
+            return Finding("ok", "socket", f"{address}: {_summary(client.status())}")
+    except (DaemonUnavailable, RpcError) as error:
+        return Finding("FAIL", "socket", str(error))
+
+
+def _summary(status: DaemonStatus) -> str:
+    how = status.enforcement
+    return f"runnerd {status.version} with {how.limits} limits and the {how.launcher} launcher"

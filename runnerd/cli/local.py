@@ -15,6 +15,8 @@ from runnerd.sandbox.profiles import ConfigError
 from runnerd.server import logs
 from runnerd.server.config import load_config
 from runnerd.server.embedded import embedded
+from runnerd.store.schema import StoreError
+from runnerd.store.store import open_store, store_in_memory
 
 
 def site(options: argparse.Namespace, workspace: str | None = None, **flags: str) -> Site:
@@ -27,7 +29,10 @@ def site(options: argparse.Namespace, workspace: str | None = None, **flags: str
 
 
 @contextmanager
-def engine(options: argparse.Namespace, workspace: str | None) -> Iterator[Callable[[], socket.socket]]:
+def engine(
+    options: argparse.Namespace, workspace: str | None, *, stored: bool
+) -> Iterator[Callable[[], socket.socket]]:
+    """With `stored` it takes the state folder's runs, and so its lock, as a daemon would."""
     if workspace:
         try:
             os.makedirs(workspace, exist_ok=True)
@@ -37,7 +42,11 @@ def engine(options: argparse.Namespace, workspace: str | None) -> Iterator[Calla
     with ExitStack() as stack:
         if workspace and (account := here.account_to_let_in):
             stack.callback(_give_back, account, stack.enter_context(beneath.held(os.open(workspace, beneath.FOLDER))))
-        yield stack.enter_context(embedded(here))
+        try:
+            store = stack.enter_context(open_store(here.settings.state) if stored else store_in_memory())
+        except StoreError as error:
+            raise Stop(f"{error}.") from None
+        yield stack.enter_context(embedded(here, store))
 
 
 def _give_back(account: ownership.Account, workspace: int) -> None:

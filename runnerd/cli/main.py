@@ -22,6 +22,12 @@ COMMANDS = {
     "check": "find mistakes in skills, without running them",
     "install": "check a skill, put it in a scope and build its packages",
     "doctor": "check that sandboxes work on this machine",
+    "ps": "list the daemon's runs",
+    "logs": "print a run's output, or follow it",
+    "cancel": "cancel runs",
+    "prune": "remove old runs, unused environments and idle workspaces",
+    "schema": "print the protocol's JSON Schema",
+    "stdio": "join standard input and output to the daemon's socket",
 }
 
 

@@ -4,14 +4,15 @@ import argparse
 import os
 import signal
 import time
+from contextlib import AbstractContextManager
 
+from runnerd import places
 from runnerd.cli import connect, values
-from runnerd.cli.terminal import EventPrinter, Exit, Stop, harmless, one_line, print_json, say
-from runnerd.client.blocking import RunStream
+from runnerd.cli.terminal import EventPrinter, Exit, Stop, exit_for, harmless, one_line, print_json, say
+from runnerd.client.blocking import Client, RunStream
+from runnerd.client.connections import DaemonUnavailable
 from runnerd.client.exchange import RunOptions
-from runnerd.contract.messages import Explanation, Json, RunResult
-
-_EXIT = {"ok": Exit.OK, "failed": Exit.FAILED, "rejected": Exit.USAGE, "killed": Exit.KILLED}
+from runnerd.contract.messages import Explanation, Json, Pending, RunResult
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +42,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--llm-model", metavar="NAME", type=values.text)
     add("--llm-provider", metavar="NAME", type=values.text, help="such as openai or anthropic")
     add("--llm-key-env", metavar="NAME", type=values.text, help="the variable that holds the model's key")
+    add("--download", metavar="DIR", help="copy the artifacts here; from an ssh:// daemon they always are copied")
+    add("--detach", action="store_true", help="print the run's id, and leave it to the daemon")
+    add("--idempotency-key", metavar="KEY", type=values.text, help="the same key gives the same run, never a second")
     add("--explain", action="store_true", help="print what the run would get, and run nothing")
     add("--json", action="store_true", help="print the whole result")
     connect.describe(parser)
@@ -50,19 +54,44 @@ def main(options: argparse.Namespace) -> Exit:
     skill = connect.skill_name(options)
     workspace = os.path.realpath(options.workspace) if options.workspace else None
     request = _request(options, workspace)
-    with connect.client(options, workspace) as client:
+    with _client(options, workspace) as client:
         if options.file and not options.explain:
             from runnerd.cli.uploads import with_files
 
             request["context"] = with_files(client, dict(request["context"] or {}), options.file)
         if options.explain:
             return _explain(client.explain(skill, **request), whole=options.json)
+        if options.detach:
+            return _detach(client.run(skill, detach=True, **request), whole=options.json)
         with client.stream(skill, **request) as stream:
             interrupted = _follow(stream)
-    _report(stream.result, whole=options.json)
-    if interrupted:
-        return Exit.INTERRUPTED
-    return Exit.UNAVAILABLE if stream.result.reason == "sandbox_unavailable" else _EXIT[stream.result.status]
+        result = stream.result
+        if result.artifacts and not interrupted and (folder := _download_folder(options, workspace, result)):
+            from runnerd.cli.downloads import download
+
+            _report(result, download(client, request["context"] or {}, result.artifacts, folder), whole=options.json)
+        else:
+            _report(result, [f"{result.workspace_dir}/{one.path}" for one in result.artifacts], whole=options.json)
+    return Exit.INTERRUPTED if interrupted else exit_for(result)
+
+
+def _client(options: argparse.Namespace, workspace: str | None) -> AbstractContextManager[Client]:
+    if not (options.detach or options.idempotency_key):
+        return connect.client(options, workspace)
+    if connect.wants_own_engine(options, workspace):
+        raise Stop(
+            "--detach and --idempotency-key need a daemon, "
+            "and a path, --skills, --profiles, --config or --workspace means none."
+        )
+    return Client(options.socket)
+
+
+def _download_folder(options: argparse.Namespace, workspace: str | None, result: RunResult) -> str | None:
+    if options.download:
+        return os.path.abspath(str(options.download))
+    if places.is_remote(options.socket or places.daemon_socket()) and not connect.wants_own_engine(options, workspace):
+        return os.path.join(places.state(), "downloads", os.path.basename(result.run_id))
+    return None
 
 
 def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
@@ -74,7 +103,7 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
         context["workspace_dir"] = workspace
     elif not context.get("workspace_dir") and not context.get("role_id"):
         context["role_id"] = "cli"
-        context["session_id"] = context.get("session_id") or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        context["session_id"] = context.get("session_id") or _new_session(options.idempotency_key)
     return {
         "input": values.json_object("--input", options.input) | values.pairs(options.pairs, "Input"),
         "context": context,
@@ -86,7 +115,17 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
         "allow_hosts": options.allow_host,
         "profile": options.profile,
         "limits": values.pairs(options.limit, "A limit"),
+        "idempotency_key": options.idempotency_key,
+        "traceparent": os.fsencode(os.environ.get("TRACEPARENT", "")).decode(errors="replace") or None,
     }
+
+
+def _new_session(key: str | None) -> str:
+    if not key:
+        return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+    import hashlib
+
+    return f"key-{hashlib.sha256(key.encode()).hexdigest()[:24]}"  # a retry must name the same workspace
 
 
 def _model(options: argparse.Namespace) -> Json:
@@ -116,17 +155,29 @@ def _follow(stream: RunStream) -> bool:
     try:
         for event in stream:
             printer.show(event)
+    except DaemonUnavailable:
+        if interrupted:  # Ctrl-C has ended ssh too
+            raise KeyboardInterrupt from None
+        raise
     finally:
         signal.signal(signal.SIGINT, previous)
         printer.finish()
     return interrupted
 
 
-def _report(result: RunResult, *, whole: bool) -> None:
+def _detach(run: RunResult | Pending, *, whole: bool) -> Exit:
+    if isinstance(run, RunResult) and run.status == "rejected":
+        _report(run, [], whole=whole)
+        return exit_for(run)
+    print_json(run) if whole else print(one_line(run.run_id))
+    return Exit.OK
+
+
+def _report(result: RunResult, artifacts: list[str], *, whole: bool) -> None:
     for warning in result.warnings:
         say(f"warning: {one_line(warning)}")
-    for artifact in result.artifacts:
-        say(f"artifact: {one_line(result.workspace_dir or '')}/{artifact.path.replace(chr(10), '?')}")
+    for path in artifacts:
+        say(f"artifact: {path.replace(chr(10), '?')}")
     print_json(result if whole else result.envelope)
 
 

@@ -1,6 +1,7 @@
 """Start the daemon. Flags win over the config file."""
 
 import argparse
+from functools import partial
 
 import trio
 
@@ -8,6 +9,7 @@ from runnerd.cli.terminal import Exit, say
 from runnerd.sandbox.profiles import ConfigError
 from runnerd.server import daemon, logs
 from runnerd.server.config import Config, load_config
+from runnerd.store.schema import StoreError
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--state", metavar="DIR", help="default: $XDG_STATE_HOME/runnerd")
     add("--profiles", metavar="DIR", help="profiles beside, or in place of, the shipped ones")
     add("--max-concurrent", metavar="N", type=int, help="runs at once; default: 4 for each core")
+    add("--metrics", metavar="HOST:PORT", help="serve Prometheus metrics there")
     add("--config", metavar="FILE", help="YAML, with these flags as keys, and more")
 
 
@@ -32,8 +35,8 @@ def main(options: argparse.Namespace) -> Exit:
     status = Exit.OK
     flags = {key: value for key, value in vars(options).items() if key in Config.__struct_fields__}
     try:
-        trio.run(daemon.serve, load_config(options.config, flags))
-    except* ConfigError as group:
+        trio.run(daemon.serve, partial(load_config, options.config, flags))
+    except* (ConfigError, StoreError) as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]

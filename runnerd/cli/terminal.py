@@ -3,13 +3,13 @@
 import os
 import re
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import IntEnum
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 
-from runnerd.contract.messages import Event
+from runnerd.contract.messages import Event, RunResult
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -23,6 +23,12 @@ class Exit(IntEnum):
     KILLED = 3
     UNAVAILABLE = 4
     INTERRUPTED = 130
+
+
+def exit_for(result: RunResult) -> Exit:
+    if result.reason == "sandbox_unavailable":
+        return Exit.UNAVAILABLE
+    return {"ok": Exit.OK, "failed": Exit.FAILED, "rejected": Exit.USAGE, "killed": Exit.KILLED}[result.status]
 
 
 class Stop(Exception):
@@ -46,28 +52,27 @@ def say(text: str) -> None:
     print(harmless(text), file=sys.stderr)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: Any, *, indent: bool = True) -> None:
     """Indented for a terminal, one line for a pipe."""
     encoded = msgspec.json.encode(value)
-    text = (msgspec.json.format(encoded) if sys.stdout.isatty() else encoded).decode()
+    text = (msgspec.json.format(encoded) if indent and sys.stdout.isatty() else encoded).decode()
     sys.stdout.buffer.write(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode() + b"\n")
     sys.stdout.buffer.flush()
 
 
 class EventPrinter:
-    """Events on stderr. On a terminal progress is one line that is redrawn; in a pipe, a line each."""
+    """On a terminal progress is one line that is redrawn; in a pipe, a line each."""
 
-    def __init__(self) -> None:
-        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    def __init__(self, file: TextIO | None = None) -> None:
+        self._file = file or sys.stderr
+        self._live = self._file.isatty() and os.environ.get("TERM") != "dumb"
         self._status = ""
         self._hosts: set[tuple[str | None, int | None]] = set()
         self._mid_line = False
 
     def show(self, event: Event) -> None:
         if event.text:
-            text = harmless(event.text)
-            self._mid_line = not text.endswith("\n") if text else self._mid_line
-            self._write(text)
+            self.text(event.text)
         elif event.type == "progress":
             self._progress(one_line(event.message or ""), event.fraction)
         elif event.type == "network" and (event.host, event.port) not in self._hosts:
@@ -78,6 +83,11 @@ class EventPrinter:
             self._progress("waiting for a free slot", None)
         elif event.type == "started":
             self.finish()
+
+    def text(self, text: str) -> None:
+        text = harmless(text)
+        self._mid_line = not text.endswith("\n") if text else self._mid_line
+        self._write(text)
 
     def finish(self) -> None:
         self._status = ""
@@ -101,5 +111,5 @@ class EventPrinter:
             # The status is drawn unwrapped, and the cursor put back before it, for the next text to erase.
             status = f"\x1b[?7l{self._status}\x1b[?7h\r" if self._status and not self._mid_line else ""
             text = f"\x1b[K{text}{status}"
-        with suppress(BrokenPipeError):
-            print(text, end="", file=sys.stderr, flush=True)
+        with suppress(BrokenPipeError) if self._file is sys.stderr else nullcontext():  # the envelope is still wanted
+            print(text, end="", file=self._file, flush=True)

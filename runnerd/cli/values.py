@@ -20,6 +20,18 @@ def text(word: str) -> str:
     return word
 
 
+def count(word: str) -> int:
+    if not word.isdecimal() or not 0 < int(word) < 2**31:
+        raise argparse.ArgumentTypeError(f"{word!a} is not a number from 1 up")
+    return int(word)
+
+
+def days(word: str) -> float:
+    if not 0 <= float(word) <= 1e6:
+        raise ValueError
+    return float(word)
+
+
 def content(flag: str, path: str) -> str:
     """A file's text, or for `-`, that of stdin."""
     try:

@@ -1,13 +1,13 @@
 """The client for asyncio and trio. One can be shared between tasks."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import suppress
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import anyio
 
-from runnerd.client.connections import Address, Connections
-from runnerd.client.exchange import CHUNK, Context, Exchange, RunOptions
+from runnerd.client.connections import Address, Connections, receive
+from runnerd.client.exchange import Context, Exchange, OnEvent, RunOptions
 from runnerd.contract.messages import (
     Cancelled,
     Chunk,
@@ -16,9 +16,14 @@ from runnerd.contract.messages import (
     Explanation,
     FileList,
     Installed,
+    LiveStatus,
     LoadedSkill,
+    Pending,
+    Pruned,
     Removed,
+    RunList,
     RunResult,
+    RunStatus,
     SkillList,
     Written,
 )
@@ -58,10 +63,7 @@ class AsyncRunStream:
                 raise StopAsyncIteration
             await anyio.wait_readable(self._sock)
             with suppress(BlockingIOError):
-                data = b""
-                with suppress(ConnectionError):
-                    data = self._sock.recv(CHUNK)
-                self._exchange.feed(data)
+                self._exchange.feed(receive(self._sock))
         return self._exchange.events.popleft()
 
     @property
@@ -101,11 +103,21 @@ class AsyncClient:
     async def aclose(self) -> None:
         self._connections.close()
 
+    @overload
     async def run(
-        self, skill: str, *, on_event: Callable[[Event], object] | None = None, **options: Unpack[RunOptions]
-    ) -> RunResult:
+        self, skill: str, *, detach: Literal[False] = False, on_event: OnEvent = None, **options: Unpack[RunOptions]
+    ) -> RunResult: ...
+
+    @overload
+    async def run(
+        self, skill: str, *, detach: bool, on_event: OnEvent = None, **options: Unpack[RunOptions]
+    ) -> RunResult | Pending: ...
+
+    async def run(
+        self, skill: str, *, detach: bool = False, on_event: OnEvent = None, **options: Unpack[RunOptions]
+    ) -> RunResult | Pending:
         """Cancelling the task cancels the run. `on_event` may be a coroutine function."""
-        return await self._call(RunResult, "run", {"skill": skill, **options}, on_event)
+        return await self._call(RunResult, "run", {"skill": skill, "detach": detach or None, **options}, on_event)
 
     def stream(self, skill: str, **options: Unpack[RunOptions]) -> AsyncRunStream:
         return AsyncRunStream(self._connections, Exchange("run", {"skill": skill, **options}))
@@ -117,6 +129,50 @@ class AsyncClient:
     async def cancel(self, run_id: str, *, context: Context | None = None) -> bool:
         """False if the run was over already."""
         return (await self._call(Cancelled, "cancel", {"run_id": run_id, "context": context})).cancelled
+
+    async def get_run(
+        self, run_id: str, *, wait: bool | float = False, context: Context | None = None
+    ) -> RunResult | Pending:
+        """`wait` is True, or the seconds to wait for the result."""
+        return await self._call(RunResult, "runs.get", {"run_id": run_id, "wait": wait, "context": context})
+
+    async def attach(
+        self,
+        run_id: str,
+        *,
+        after_seq: int = 0,
+        follow: bool = True,
+        on_event: OnEvent = None,
+        context: Context | None = None,
+    ) -> RunResult | Pending:
+        """Replay a run's events, and follow it to its result. Leaving early doesn't cancel it."""
+        params = {"run_id": run_id, "after_seq": after_seq, "follow": follow, "context": context}
+        return await self._call(RunResult, "runs.attach", params, on_event)
+
+    async def list_runs(
+        self,
+        *,
+        skill: str | None = None,
+        status: RunStatus | LiveStatus | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+        context: Context | None = None,
+    ) -> RunList:
+        """Audit records, the newest first."""
+        params = {"skill": skill, "status": status, "limit": limit, "cursor": cursor, "context": context}
+        return await self._call(RunList, "runs.list", params)
+
+    async def prune(
+        self,
+        *,
+        runs_days: float | None = None,
+        environments_days: float | None = None,
+        workspaces_days: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Remove what is older than these ages. Workspaces go only if theirs is given."""
+        ages = {"runs_days": runs_days, "environments_days": environments_days, "workspaces_days": workspaces_days}
+        return await self._call(Pruned, "prune", {**ages, "dry_run": dry_run})
 
     async def status(self) -> DaemonStatus:
         return await self._call(DaemonStatus, "status", {})
@@ -135,9 +191,7 @@ class AsyncClient:
     async def load_skill(self, skill: str, *, context: Context | None = None, file: str | None = None) -> LoadedSkill:
         return await self._call(LoadedSkill, "skills.load", {"skill": skill, "context": context, "file": file})
 
-    async def install_skill(
-        self, skill: str, *, context: Context | None = None, on_event: Callable[[Event], object] | None = None
-    ) -> Installed:
+    async def install_skill(self, skill: str, *, context: Context | None = None, on_event: OnEvent = None) -> Installed:
         """Check a skill that is in the catalogue, and build its packages ahead of its first run."""
         return await self._call(Installed, "skills.install", {"skill": skill, "context": context}, on_event)
 
@@ -162,7 +216,7 @@ class AsyncClient:
         shape: type[_T],
         method: str,
         params: Mapping[str, Any],
-        on_event: Callable[[Event], object] | None = None,
+        on_event: OnEvent = None,
     ) -> _T:
         exchange = Exchange(method, params)
         async with AsyncRunStream(self._connections, exchange) as events:

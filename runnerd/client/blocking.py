@@ -1,11 +1,11 @@
 """The client for code that may block. One can be shared between threads."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
-from runnerd.client.connections import Address, Connections
-from runnerd.client.exchange import CHUNK, Context, Exchange, RunOptions
+from runnerd.client.connections import Address, Connections, receive
+from runnerd.client.exchange import Context, Exchange, OnEvent, RunOptions
 from runnerd.contract.messages import (
     Cancelled,
     Chunk,
@@ -14,9 +14,14 @@ from runnerd.contract.messages import (
     Explanation,
     FileList,
     Installed,
+    LiveStatus,
     LoadedSkill,
+    Pending,
+    Pruned,
     Removed,
+    RunList,
     RunResult,
+    RunStatus,
     SkillList,
     Written,
 )
@@ -53,10 +58,7 @@ class RunStream:
         while not self._exchange.events:
             if self._exchange.answered:
                 raise StopIteration
-            data = b""
-            with suppress(ConnectionError):
-                data = self._sock.recv(CHUNK)
-            self._exchange.feed(data)
+            self._exchange.feed(receive(self._sock))
         return self._exchange.events.popleft()
 
     @property
@@ -91,11 +93,21 @@ class Client:
     def close(self) -> None:
         self._connections.close()
 
+    @overload
     def run(
-        self, skill: str, *, on_event: Callable[[Event], object] | None = None, **options: Unpack[RunOptions]
-    ) -> RunResult:
+        self, skill: str, *, detach: Literal[False] = False, on_event: OnEvent = None, **options: Unpack[RunOptions]
+    ) -> RunResult: ...
+
+    @overload
+    def run(
+        self, skill: str, *, detach: bool, on_event: OnEvent = None, **options: Unpack[RunOptions]
+    ) -> RunResult | Pending: ...
+
+    def run(
+        self, skill: str, *, detach: bool = False, on_event: OnEvent = None, **options: Unpack[RunOptions]
+    ) -> RunResult | Pending:
         """A run that fails, is killed or is rejected is a result too; only a malformed call raises."""
-        return self._call(RunResult, "run", {"skill": skill, **options}, on_event)
+        return self._call(RunResult, "run", {"skill": skill, "detach": detach or None, **options}, on_event)
 
     def stream(self, skill: str, **options: Unpack[RunOptions]) -> RunStream:
         return RunStream(self._connections, Exchange("run", {"skill": skill, **options}))
@@ -107,6 +119,50 @@ class Client:
     def cancel(self, run_id: str, *, context: Context | None = None) -> bool:
         """False if the run was over already."""
         return self._call(Cancelled, "cancel", {"run_id": run_id, "context": context}).cancelled
+
+    def get_run(
+        self, run_id: str, *, wait: bool | float = False, context: Context | None = None
+    ) -> RunResult | Pending:
+        """`wait` is True, or the seconds to wait for the result."""
+        return self._call(RunResult, "runs.get", {"run_id": run_id, "wait": wait, "context": context})
+
+    def attach(
+        self,
+        run_id: str,
+        *,
+        after_seq: int = 0,
+        follow: bool = True,
+        on_event: OnEvent = None,
+        context: Context | None = None,
+    ) -> RunResult | Pending:
+        """Replay a run's events, and follow it to its result. Leaving early doesn't cancel it."""
+        params = {"run_id": run_id, "after_seq": after_seq, "follow": follow, "context": context}
+        return self._call(RunResult, "runs.attach", params, on_event)
+
+    def list_runs(
+        self,
+        *,
+        skill: str | None = None,
+        status: RunStatus | LiveStatus | None = None,
+        limit: int | None = None,
+        cursor: str | None = None,
+        context: Context | None = None,
+    ) -> RunList:
+        """Audit records, the newest first."""
+        params = {"skill": skill, "status": status, "limit": limit, "cursor": cursor, "context": context}
+        return self._call(RunList, "runs.list", params)
+
+    def prune(
+        self,
+        *,
+        runs_days: float | None = None,
+        environments_days: float | None = None,
+        workspaces_days: float | None = None,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Remove what is older than these ages. Workspaces go only if theirs is given."""
+        ages = {"runs_days": runs_days, "environments_days": environments_days, "workspaces_days": workspaces_days}
+        return self._call(Pruned, "prune", {**ages, "dry_run": dry_run})
 
     def status(self) -> DaemonStatus:
         return self._call(DaemonStatus, "status", {})
@@ -125,9 +181,7 @@ class Client:
     def load_skill(self, skill: str, *, context: Context | None = None, file: str | None = None) -> LoadedSkill:
         return self._call(LoadedSkill, "skills.load", {"skill": skill, "context": context, "file": file})
 
-    def install_skill(
-        self, skill: str, *, context: Context | None = None, on_event: Callable[[Event], object] | None = None
-    ) -> Installed:
+    def install_skill(self, skill: str, *, context: Context | None = None, on_event: OnEvent = None) -> Installed:
         """Check a skill that is in the catalogue, and build its packages ahead of its first run."""
         return self._call(Installed, "skills.install", {"skill": skill, "context": context}, on_event)
 
@@ -152,7 +206,7 @@ class Client:
         shape: type[_T],
         method: str,
         params: Mapping[str, Any],
-        on_event: Callable[[Event], object] | None = None,
+        on_event: OnEvent = None,
     ) -> _T:
         exchange = Exchange(method, params)
         with RunStream(self._connections, exchange) as events:

@@ -5,10 +5,12 @@ import select
 import socket
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from runnerd import places
 
 _MAX_IDLE = 8
+_CHUNK = 256 * 1024
 
 Address = str | os.PathLike[str] | Callable[[], socket.socket] | None
 
@@ -48,6 +50,8 @@ class Connections:
         if callable(self._address):
             return self._address()
         path = os.fspath(self._address or places.daemon_socket())
+        if places.is_remote(path):
+            return _tunnel(path)
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.connect(path)
@@ -56,3 +60,24 @@ class Connections:
             cure = "Join its socket's group" if isinstance(error, PermissionError) else "Start `runnerd serve`"
             raise DaemonUnavailable(f"No daemon answers at {path}: {error.strerror or error}. {cure}.") from None
         return sock
+
+
+def _tunnel(address: str) -> socket.socket:
+    from runnerd.client.remote import Tunnel  # `subprocess` takes long to import
+
+    try:
+        return Tunnel(address)
+    except ValueError as error:
+        raise DaemonUnavailable(f"The ssh:// address is wrong: {error}.") from None
+    except OSError as error:
+        raise DaemonUnavailable(f"ssh can't be started: {error}. Install OpenSSH's client.") from None
+
+
+def receive(sock: socket.socket) -> bytes:
+    """The next bytes of an answer."""
+    with suppress(ConnectionError):
+        if data := sock.recv(_CHUNK):
+            return data
+    if why := getattr(sock, "last_words", str)():
+        raise DaemonUnavailable(f"The connection through ssh ended before the answer: {why}")
+    raise DaemonUnavailable("The daemon closed the connection before it answered.")

@@ -2,12 +2,12 @@
 
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from datetime import date, time
 from enum import Enum
 from numbers import Number
 from types import NoneType
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar, cast
 from uuid import UUID
 
 import msgspec
@@ -15,13 +15,12 @@ import msgspec
 from runnerd.client.connections import DaemonUnavailable
 from runnerd.contract import rpc
 from runnerd.contract.context import HOST_ONLY
-from runnerd.contract.messages import Event, Json, LauncherName
-
-CHUNK = 256 * 1024
+from runnerd.contract.messages import Event, Json, LauncherName, Pending, RunResult
 
 _DATA = (str, Number, NoneType, Mapping, list, tuple, Set, date, time, UUID, Enum, os.PathLike)
 
 Context = Mapping[str, Any]
+OnEvent = Callable[[Event], object] | None
 _T = TypeVar("_T")
 
 
@@ -39,6 +38,8 @@ class RunOptions(TypedDict, total=False):
     limits: Mapping[str, float] | None
     allow_hosts: Sequence[str] | None
     launcher: LauncherName | None
+    idempotency_key: str | None
+    traceparent: str | None
 
 
 class Exchange:
@@ -60,12 +61,13 @@ class Exchange:
         self._line = bytearray()
 
     def feed(self, data: bytes) -> None:
-        if not data:
-            raise DaemonUnavailable("The daemon closed the connection before it answered.")
         *ends, rest = data.split(b"\n")
         for end in ends:
             self._line += end
-            self._read(msgspec.json.decode(self._line))
+            try:
+                self._read(msgspec.json.decode(self._line, type=Json))
+            except msgspec.DecodeError:  # over ssh, a login script that prints
+                raise DaemonUnavailable(f"What answered is not runnerd: {bytes(self._line[:100])!r}") from None
             self._line.clear()
         self._line += rest
 
@@ -89,7 +91,10 @@ class Exchange:
             raise RuntimeError("There is no result until every event has been taken.")
         if error := self._answer.get("error"):
             raise rpc.RpcError(error["code"], error["message"])
-        return msgspec.convert(self._answer["result"], shape)
+        result = self._answer["result"]
+        if shape is RunResult and "envelope" not in result:  # only where the caller asked not to wait
+            return cast(_T, msgspec.convert(result, Pending))
+        return msgspec.convert(result, shape)
 
 
 def sendable_context(context: Mapping[str, Any]) -> Json:

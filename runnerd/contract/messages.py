@@ -8,12 +8,14 @@ Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Count = Annotated[int, Meta(gt=0, le=2**31)]
+_Days = Annotated[float, Meta(ge=0, le=1e6)]
 _Path = Annotated[str, Meta(max_length=4096)]
 _Offset = Annotated[int, Meta(ge=0, le=2**62)]
 
 MAX_CHUNK = 8 * 2**20  # in base64 it still fits a line
 
 RunStatus = Literal["ok", "failed", "killed", "rejected"]
+LiveStatus = Literal["queued", "running"]
 LauncherName = Literal["warm", "fresh"]
 EventType = Literal["queued", "started", "stdout", "stderr", "progress", "network"]
 
@@ -47,11 +49,44 @@ class RunRequest(Params, frozen=True):
     limits: AskedLimits = AskedLimits()
     allow_hosts: list[str] | None = None
     launcher: LauncherName | None = None
+    detach: bool = False
+    idempotency_key: Name | None = None
+    traceparent: str | None = None
 
 
 class CancelRequest(Params, frozen=True):
     run_id: Name
     context: Json | None = None
+
+
+class GetRun(Params, frozen=True):
+    run_id: Name
+    wait: bool | Annotated[float, Meta(ge=0, le=1e9)] = False
+    context: Json | None = None
+
+
+class AttachRun(Params, frozen=True):
+    run_id: Name
+    after_seq: _Offset = 0
+    follow: bool = True
+    context: Json | None = None
+
+
+class ListRuns(Params, frozen=True):
+    skill: Name | None = None
+    status: RunStatus | LiveStatus | None = None
+    limit: _Count = 50
+    cursor: Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")] | None = None
+    context: Json | None = None
+
+
+class PruneRequest(Params, frozen=True):
+    """Ages in days. Without one, runs go by the config's retention, and workspaces stay."""
+
+    runs_days: _Days | None = None
+    environments_days: _Days = 30
+    workspaces_days: _Days | None = None
+    dry_run: bool = False
 
 
 class ListRequest(Params, frozen=True):
@@ -143,6 +178,46 @@ class RunResult(Struct, kw_only=True):
     workspace_dir: str | None
     launcher: LauncherName | None
     warnings: list[str]
+
+
+class Pending(Struct, frozen=True):
+    """A run that has no result yet."""
+
+    run_id: str
+    status: LiveStatus
+
+
+class RunRecord(Struct, frozen=True, kw_only=True):
+    """Who ran what, and how it went. Times are seconds since 1970."""
+
+    run_id: str
+    parent_id: str | None = None
+    skill: str
+    skill_hash: str | None = None
+    status: RunStatus | LiveStatus
+    reason: str | None = None
+    caller: dict[str, str] = {}
+    profile: str | None = None
+    created_at: float
+    finished_at: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    hosts: list[str] = []
+    workspace_dir: str | None = None
+    detached: bool = False
+    traceparent: str | None = None
+
+
+class RunList(Struct, frozen=True):
+    runs: list[RunRecord]
+    next_cursor: str | None
+
+
+class Pruned(Struct, frozen=True):
+    """What went, or in a dry run would go."""
+
+    runs: int
+    environments: list[str]
+    workspaces: list[str]
 
 
 class Explanation(Struct, frozen=True, omit_defaults=True):

@@ -64,6 +64,10 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+CANCELLED = failure("cancelled", "The run was cancelled.")
+INTERRUPTED = failure("interrupted", "The daemon stopped before the run was over.")
+
+
 class Rejected(Exception):
     """The run ends here, before any of the skill's code."""
 

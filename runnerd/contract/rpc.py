@@ -44,6 +44,7 @@ class RpcError(Exception):
 class Call(msgspec.Struct, frozen=True):
     id: RequestId
     message: Json
+    size: int
     readable: bool = True
 
     @property
@@ -96,7 +97,7 @@ def read_call(line: bytes) -> Call:
     id_ = message.get("id")
     if isinstance(id_, bool | list | dict) or len(str(id_)) > _MAX_ID:
         raise RpcError(INVALID_REQUEST, f'"id" is a number or a string of at most {_MAX_ID} characters.')
-    return Call(id_, message, readable)
+    return Call(id_, message, len(line), readable)
 
 
 def _almost_json(line: bytes, error: msgspec.DecodeError) -> Json:

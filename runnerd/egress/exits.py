@@ -52,6 +52,8 @@ class Witness(Protocol):
 
     async def decided(self, target: Target, *, allowed: bool) -> None: ...
 
+    def reached(self, target: Target) -> None: ...
+
     def warn(self, text: str) -> None:
         """About a target. A skill can name any number of those, so some warnings may be dropped."""
 
@@ -73,6 +75,8 @@ class Exits:
         try:
             await self._accept(listener, partial(self._converse, gateway))
         finally:
+            if access and self._witness.usage.llm_calls:
+                self._witness.reached(access.model.url.target)
             if gateway:
                 await gateway.aclose()
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from runnerd.contract import caller, environment
 from runnerd.contract import context as contexts
-from runnerd.contract import environment
 from runnerd.contract.messages import AskedLimits, Json, LauncherName, Params, RunRequest
 from runnerd.contract.outcome import Rejected
 from runnerd.contract.secrets import Secrets
@@ -67,6 +67,12 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
     if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
         input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
     declared = _declared_variables(request, skill, context)
+    secrets = _secrets(request, context, reach.variables, declared)
+    context.pop("traceparent", None)
+    if trace := caller.traceparent(request):
+        context["traceparent"] = declared["TRACEPARENT"] = trace
+    elif request.traceparent or request.context.get("traceparent"):
+        input_warnings.append("The traceparent was ignored: it is not in the form of W3C Trace Context.")
     return Decision(
         request,
         skill,
@@ -74,7 +80,7 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
         context,
         variables=reach.variables | declared | request.env,
         network=reach.network,
-        secrets=_secrets(request, context, reach.variables, declared),
+        secrets=secrets,
         workspace=workspaces.locate(request.context),
         profile=profile,
         limits=limits,

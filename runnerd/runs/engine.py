@@ -1,81 +1,115 @@
-"""A run's life: find, prepare, queue, stage, launch, watch, judge. Whatever happens, it ends in one result."""
+"""A run's life: admit, find, prepare, queue, stage, launch, watch, judge. Whatever happens, it ends in one result."""
 
-from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 
 import msgspec
 import structlog
 import trio
 
-from runnerd.contract import rpc
-from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunResult
+from runnerd.contract import caller, rpc
+from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunRecord, RunRequest, RunResult
 from runnerd.contract.outcome import Outcome, Rejected, failure
 from runnerd.contract.version import PROTOCOL, __version__
 from runnerd.runs import cures, verdict
 from runnerd.runs.builds.environments import Environments
 from runnerd.runs.execute import execute
+from runnerd.runs.ledger import Known, Ledger
 from runnerd.runs.prepare import Preparer
 from runnerd.runs.queue import Queue
+from runnerd.runs.recorder import Entry
 from runnerd.runs.run import Run
 from runnerd.runs.schemas import Schemas
 from runnerd.runs.site import Site
 from runnerd.runs.stage import stage
 from runnerd.sandbox.launchers import Launchers
+from runnerd.store.store import Store
 
 log = structlog.get_logger()
 
-MIN_PREFIX = 6
-_REMEMBERED = 10_000  # finished runs that `cancel` can tell from ones that never were
-_MAX_LOGGED = 200
+_LOGGED = ("org_id", "user_id", "role_id", "session_id")
 
 
 class Engine:
-    def __init__(self, site: Site, nursery: trio.Nursery) -> None:
-        """The nursery holds what outlives a run: templates, builds and schema checkers."""
+    def __init__(self, site: Site, store: Store, nursery: trio.Nursery) -> None:
+        """The nursery holds what outlives a call: durable runs, templates, builds and schema checkers."""
         self.site = site
         self.launchers = Launchers(site.confinement)
         self.schemas = Schemas(nursery)
-        self.preparer = Preparer(site, self.schemas, Environments(site, self.launchers, nursery))
-        self._queue = Queue(site.settings.max_concurrent, site.settings.max_queued)
-        self._active: dict[str, Run] = {}
-        self._finished: deque[tuple[str, int]] = deque(maxlen=_REMEMBERED)
-        self._stopping = False
+        self.environments = Environments(site, self.launchers, nursery)
+        self.preparer = Preparer(site, self.schemas, self.environments)
+        self.queue = Queue(lambda: site.settings)
+        self.ledger = Ledger(store, nursery)
+        self.active: set[Run] = set()
+        self.observers: list[Callable[[RunRecord], None]] = []
+        self.draining = False
+        self._nursery = nursery
+        self._key_locks: weakref.WeakValueDictionary[object, trio.Lock] = weakref.WeakValueDictionary()
 
     def status(self) -> DaemonStatus:
         limits = Enforcement("cgroup" if self.site.confinement.cgroups else "watchdog", self.launchers.default)
-        return DaemonStatus(__version__, PROTOCOL, self._queue.running, self._queue.waiting, limits)
-
-    def cancel(self, prefix: str, context: Json | None = None) -> bool:
-        """False for a run that is over already. With a `context`, only that user's runs can be seen."""
-        known = [*self._finished, *((run.id, _owner(run.request.context)) for run in self._active.values())]
-        matches = [
-            run_id
-            for run_id, owner in known
-            if run_id.startswith(prefix) and (context is None or owner == _owner(context))
-        ]
-        if len(prefix) < MIN_PREFIX or len(matches) != 1:
-            raise rpc.RpcError(
-                rpc.UNKNOWN_RUN,
-                f"No run has the id '{prefix}', or alone begins with it ({MIN_PREFIX} or more).",
-            )
-        run = self._active.get(matches[0])
-        if run:
-            run.stop("cancelled")
-        return run is not None
-
-    def interrupt(self) -> None:
-        """Stop every run, and any that still comes."""
-        self._stopping = True
-        for run in self._active.values():
-            run.stop("interrupted")
+        return DaemonStatus(__version__, PROTOCOL, self.queue.running, self.queue.waiting, limits)
 
     async def run(self, run: Run) -> RunResult:
-        self._active[run.id] = run
-        if self._stopping:
+        """In the caller's task."""
+        entry = await self._admit(run)
+        return entry.result or await self._carry_out(entry)
+
+    async def submit(self, request: RunRequest, meanwhile: AbstractContextManager[object]) -> Known:
+        """A detached or keyed run, once it is on disk; or the earlier one of its key. It goes on by itself."""
+
+        async def carry_out(entry: Entry) -> None:
+            with meanwhile:
+                await self._carry_out(entry)
+
+        run, key = Run(request), request.idempotency_key
+        async with self._key_locks.setdefault((run.owner, key or run), trio.Lock()):
+            if key and (earlier := await self.ledger.with_key(run.owner, key)):
+                if earlier.fingerprint != caller.fingerprint(request):
+                    message = f"This idempotency_key belongs to another request: that of the run {earlier.run_id}."
+                    raise rpc.RpcError(rpc.INVALID_PARAMS, message)
+                if isinstance(earlier, Entry):
+                    earlier.run.detached |= request.detach
+                return earlier
+            if not (entry := await self._admit(run)).result:
+                self._nursery.start_soon(carry_out, entry)
+            return entry
+
+    async def cancel(self, prefix: str, context: Json | None = None) -> bool:
+        """False for a run that is over already."""
+        known = await self.ledger.find(prefix, context)
+        if not isinstance(known, Entry) or known.ending:
+            return False
+        known.run.stop("cancelled")
+        return True
+
+    def interrupt(self) -> None:
+        """Stop every run, and take no more."""
+        self.draining = True
+        for run in self.active:
             run.stop("interrupted")
+
+    async def _admit(self, run: Run) -> Entry:
+        """The entry of a run that is refused has its result."""
+        entry = self.ledger.enter(run)
+        self.active.add(run)
         try:
-            outcome = await self._live(run)
+            if self.draining:
+                raise Rejected("busy", "The daemon is stopping. Try again in 5 s.", retry_after_sec=5)
+            with ExitStack() as on_failure:
+                self.queue.admit(run)
+                on_failure.callback(self.queue.dismiss, run)
+                await self.ledger.record(entry)
+                on_failure.pop_all()
+        except Rejected as rejection:
+            await self._close(entry, rejection.outcome, admitted=False)
+        return entry
+
+    async def _carry_out(self, entry: Entry) -> RunResult:
+        run = entry.run
+        try:
+            outcome = await self._live(entry)
         except Rejected as rejection:
             outcome = rejection.outcome
         except Exception as error:  # out of descriptors, a full disk, a bug: it costs this run and no other
@@ -87,26 +121,27 @@ class Engine:
                 else failure("sandbox_unavailable", f"The run could not be set up ({cause}).", error_type="runtime")
             )
         finally:
-            del self._active[run.id]
-            self._finished.append((run.id, _owner(run.request.context)))
-        _log(run, outcome)
-        return run.result(outcome)
+            self.queue.dismiss(run)
+        return await self._close(entry, outcome, admitted=True)
 
-    async def _live(self, run: Run) -> Outcome:
+    async def _live(self, entry: Entry) -> Outcome:
+        run = entry.run
         async with AsyncExitStack() as held:
             with run.before_launch:
                 skill = await self.site.catalogue.find(run.request.skill, run.request.context)
                 run.skill = skill.name
                 run.warnings += skill.warnings
                 prepared = await self.preparer.prepare(run.request, skill)
-                decision = prepared.decision
+                decision, limits = prepared.decision, prepared.decision.limits
+                run.skill_hash, run.environments = prepared.skill_hash, list(prepared.environments.values())
                 run.profile, run.secrets = decision.profile.name, decision.secrets
                 run.warnings += decision.warnings
                 await self.preparer.build(prepared, run.progress)
-                await held.enter_async_context(self._queue.slot(run, decision.limits.queue_sec))
+                await held.enter_async_context(self.queue.slot(run, limits.memory_mb, limits.queue_sec))
+                run.status, run.workspace_dir = "running", decision.workspace.path if decision.workspace else None
+                self.ledger.recorder.note(entry)
                 staged = await stage(prepared, self.site, held.enter_context(ExitStack()))
                 run.warnings += staged.warnings
-                run.workspace_dir = decision.workspace.path if decision.workspace else None
             if run.stop_reason:
                 return verdict.stopped(run.stop_reason)
             outcome = await execute(run, staged, self.launchers, self.site.dialer)
@@ -114,41 +149,47 @@ class Engine:
             return await self.schemas.check_output(skill.output_schema, outcome)
         return cures.with_cure(outcome, run.stderr)
 
+    async def _close(self, entry: Entry, outcome: Outcome, *, admitted: bool) -> RunResult:
+        record, result = await self.ledger.close(entry, outcome, admitted=admitted)
+        self.active.remove(entry.run)
+        _log(record, result)
+        for observe in self.observers:
+            observe(record)
+        return result
+
 
 @asynccontextmanager
-async def open_engine(site: Site, *, one_off: bool = False) -> AsyncIterator[Engine]:
+async def open_engine(site: Site, store: Store, *, one_off: bool = False) -> AsyncIterator[Engine]:
     """A `one_off` run gains nothing from a template, and needs no probe: the run itself will tell."""
     async with trio.open_nursery() as nursery:
-        engine = Engine(site, nursery)
+        engine = Engine(site, store, nursery)
         if not one_off:
             idle_sec = site.settings.template_idle_sec
             await engine.launchers.probe(lambda: site.system(site.profiles["default"]), idle_sec, nursery)
+            nursery.start_soon(engine.ledger.keep_within, lambda: site.settings)
         yield engine
+        engine.interrupt()
+        while engine.active:
+            await trio.sleep(0.01)
+        await engine.ledger.recorder.commit()
         nursery.cancel_scope.cancel()
 
 
-def _owner(context: Json) -> int:
-    return hash(tuple(str(context.get(key) or "") for key in ("org_id", "user_id")))
-
-
-def _log(run: Run, outcome: Outcome) -> None:
+def _log(record: RunRecord, result: RunResult) -> None:
     """Who ran what and how it went. Nothing that the skill said: that may hold a tenant's data or a secret."""
-    context = run.request.context
-    who = {
-        key: str(context[key])[:_MAX_LOGGED]
-        for key in ("org_id", "user_id", "role_id", "session_id")
-        if isinstance(context.get(key), str | int)
-    }
-    why = {"error": outcome.envelope["error"]} if outcome.reason == "sandbox_unavailable" else {}
+    more = {key: record.caller[key] for key in _LOGGED if key in record.caller}
+    if record.traceparent:
+        more["traceparent"] = record.traceparent
+    if record.reason == "sandbox_unavailable":
+        more["error"] = result.envelope["error"]
     log.info(
         "run",
-        run_id=run.id,
-        skill=run.skill,
-        status=outcome.status,
-        reason=outcome.reason,
-        profile=run.profile,
-        launcher=run.launcher,
-        **who,
-        **msgspec.structs.asdict(run.usage),
-        **why,
+        run_id=record.run_id,
+        skill=record.skill,
+        status=record.status,
+        reason=record.reason,
+        profile=record.profile,
+        launcher=result.launcher,
+        **more,
+        **msgspec.structs.asdict(record.usage),
     )

@@ -15,6 +15,7 @@ from runnerd.runs.schemas import Schemas
 from runnerd.runs.site import Site
 from runnerd.sandbox.system import System
 from runnerd.skills import files, packages
+from runnerd.skills.content import ContentHashes
 from runnerd.skills.skill import Skill
 
 _MAX_SETS = 16  # that one install builds; scripts with further sets build theirs when they first run
@@ -24,6 +25,7 @@ _MAX_SETS = 16  # that one install builds; scripts with further sets build their
 class Prepared:
     decision: Decision
     script: command.Script
+    skill_hash: str
     environments: dict[PackageSet, str]  # and where each is, once it is built
 
 
@@ -32,6 +34,7 @@ class Preparer:
         self._site = site
         self._schemas = schemas
         self._environments = environments
+        self._hashes = ContentHashes()
 
     async def prepare(self, request: RunRequest, skill: Skill) -> Prepared:
         site = self._site
@@ -39,12 +42,13 @@ class Preparer:
         with beneath.held(command.open_skill(skill)) as folder:
             script = command.script_of(decision, folder, site.confinement.account)
             declared = packages.declared(folder, skill, [script.path], decision.request.packages)
+            skill_hash = await self._hashes.of(folder)
         decision.warnings.extend(declared.warnings)
         # The schema describes the skill's own input; a script that is given none doesn't have to fit it.
         if skill.input_schema is not None and (decision.input or not decision.request.script):
             await self._schemas.check_input(skill.input_schema, decision.input)
         wanted = _sets(declared, site.system(decision.profile))
-        return Prepared(decision, script, {one: self._environments.path(one) for one in wanted})
+        return Prepared(decision, script, skill_hash, {one: self._environments.path(one) for one in wanted})
 
     async def build(self, prepared: Prepared, progress: Progress) -> None:
         for wanted in prepared.environments:

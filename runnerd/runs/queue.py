@@ -1,45 +1,117 @@
-"""The cap on concurrent runs, and the line of those that wait."""
+"""Who runs next. Each organisation has a line, and a free slot goes to the one that has the fewest."""
 
-from collections.abc import AsyncIterator
+import itertools
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 import trio
 
 from runnerd.contract.outcome import Rejected
 from runnerd.runs.run import Run
+from runnerd.runs.settings import Settings
+
+_MAX_HINT_SEC = 60
+
+
+@dataclass(eq=False)
+class _Claim:
+    memory_mb: int
+    granted: trio.Event = field(default_factory=trio.Event)
+
+
+@dataclass
+class _Line:
+    turn: int  # when it formed, or last had a slot; of two lines with equal shares the earlier goes first
+    admitted: int = 0
+    running: int = 0
+    waiting: deque[_Claim] = field(default_factory=deque)
 
 
 class Queue:
-    def __init__(self, slots: int, max_waiting: int) -> None:
-        self._free = trio.Semaphore(slots)
-        self._max_waiting = max_waiting
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self._settings = settings
+        self._lines: dict[str, _Line] = {}
+        self._turns = itertools.count()
+        self._admitted = 0
+        self._typical_sec = 1.0
         self.running = 0
         self.waiting = 0
+        self.memory_mb = 0  # that the running skills may use
+
+    def admit(self, run: Run) -> None:
+        """A place, from before the run is prepared until `dismiss`."""
+        settings = self._settings()
+        line = self._lines.get(run.owner.org_id) or _Line(next(self._turns))
+        if self._admitted >= settings.max_concurrent + settings.max_queued:
+            raise self._busy(line, f"The queue is full: {settings.max_queued} runs can wait.")
+        if line.admitted >= settings.slots_per_org + settings.max_queued_per_org:
+            raise self._busy(line, f"The queue is full: {settings.max_queued_per_org} of one organisation can wait.")
+        self._lines[run.owner.org_id] = line
+        line.admitted += 1
+        self._admitted += 1
+
+    def dismiss(self, run: Run) -> None:
+        line = self._lines[run.owner.org_id]
+        line.admitted -= 1
+        self._admitted -= 1
+        if not line.admitted:
+            del self._lines[run.owner.org_id]
 
     @asynccontextmanager
-    async def slot(self, run: Run, patience: float) -> AsyncIterator[None]:
-        try:
-            self._free.acquire_nowait()
-        except trio.WouldBlock:
-            await self._wait(run, patience)
-        self.running += 1
-        try:
-            yield
-        finally:
-            self.running -= 1
-            self._free.release()
-
-    async def _wait(self, run: Run, patience: float) -> None:
-        if self.waiting >= self._max_waiting:
-            raise Rejected("busy", f"{self.waiting} runs are waiting already. Try again later.")
+    async def slot(self, run: Run, memory_mb: int, patience: float) -> AsyncIterator[None]:
+        line, claim = self._lines[run.owner.org_id], _Claim(memory_mb)
+        line.waiting.append(claim)
         self.waiting += 1
+        self.hand_out()
+        try:
+            if not claim.granted.is_set():
+                await self._wait(run, line, claim, patience)
+            began = trio.current_time()
+            yield
+            self._typical_sec += (trio.current_time() - began - self._typical_sec) / 8
+        finally:
+            if claim.granted.is_set():
+                self._count(line, claim, -1)
+            else:
+                line.waiting.remove(claim)
+                self.waiting -= 1
+            self.hand_out()
+
+    def hand_out(self) -> None:
+        settings = self._settings()
+        while self.waiting and self.running < settings.max_concurrent:
+            ready = [line for line in self._lines.values() if line.waiting and line.running < settings.slots_per_org]
+            line = min(ready, key=lambda line: (line.running, line.turn), default=None)
+            # Nobody overtakes a run that waits for memory, or a large one would never start. Alone, any may.
+            if not line or (self.running and self.memory_mb + line.waiting[0].memory_mb > settings.max_memory_mb):
+                return
+            claim = line.waiting.popleft()
+            self.waiting -= 1
+            self._count(line, claim, +1)
+            claim.granted.set()
+
+    def _count(self, line: _Line, claim: _Claim, sign: int) -> None:
+        line.turn = next(self._turns)
+        line.running += sign
+        self.running += sign
+        self.memory_mb += sign * claim.memory_mb
+
+    async def _wait(self, run: Run, line: _Line, claim: _Claim, patience: float) -> None:
         since = trio.current_time()
         try:
             await run.emit("queued")
             with trio.move_on_at(since + patience):
-                await self._free.acquire()
-                return
-            raise Rejected("busy", f"No slot came free within queue_sec ({patience:g} s). Try again later.")
+                await claim.granted.wait()
+            if not claim.granted.is_set():
+                raise self._busy(line, f"No slot came free within queue_sec ({patience:g} s).")
         finally:
-            self.waiting -= 1
             run.usage.queued_ms = round((trio.current_time() - since) * 1000, 1)
+
+    def _busy(self, line: _Line, cause: str) -> Rejected:
+        """The hint is about how long this organisation's line takes, at the pace of the latest runs."""
+        seconds = self._typical_sec * (len(line.waiting) + 1) / max(line.running, 1)
+        hint = min(max(math.ceil(seconds), 1), _MAX_HINT_SEC)
+        return Rejected("busy", f"{cause} Try again in {hint} s.", retry_after_sec=hint)

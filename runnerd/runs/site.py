@@ -21,17 +21,10 @@ from runnerd.skills.catalogue import Catalogue
 
 class Site:
     def __init__(self, settings: Settings, *, hidden: Sequence[str] = (), lent_workspace: str | None = None) -> None:
-        folders = [("skills", path) for path in settings.skills]
-        folders += [("attachments", path) for path in settings.attachments]
-        folders += [("workspaces", settings.workspaces_root)] if os.path.lexists(settings.workspaces_root) else []
-        for key, path in folders:
-            if not os.path.isdir(path):
-                raise ConfigError(f"`{key}`: {path} is not a folder")
-        self.settings = settings
-        self.profiles = load_profiles(settings.profiles)
-        self.catalogue = Catalogue(settings.skills)
+        self._hidden = hidden
         self.workspaces = Workspaces(settings.workspaces_root, lent_workspace)
-        self.dialer = _dialer(settings)
+        self.catalogue = Catalogue(settings.skills)
+        self.reload(settings)
         self.cores = os.cpu_count() or 1
         account = self.account_to_let_in = _account(settings.run_as)
         if account and lent_workspace and (owner := os.stat(lent_workspace)).st_uid != 0:
@@ -39,24 +32,30 @@ class Site:
             account, self.account_to_let_in = (owner.st_uid, owner.st_gid or account[1]), None
         cgroups, self.why_no_cgroups = _claim_cgroups(settings)
         self.confinement = Confinement(account, cgroups)
-        self._private = [
-            *settings.skills,
-            *settings.attachments,
-            settings.state,
-            self.workspaces.root,
-            *hidden,
-        ]
         self.has_cgroups = bool(cgroups)
-        self._systems: dict[str, System] = {}
+
+    def reload(self, settings: Settings) -> None:
+        """All or nothing. The state and workspaces folders, the account and the cgroups stay as they were."""
+        folders = [("skills", path) for path in settings.skills]
+        folders += [("attachments", path) for path in settings.attachments]
+        folders += [("workspaces", self.workspaces.root)] if os.path.lexists(self.workspaces.root) else []
+        for key, path in folders:
+            if not os.path.isdir(path):
+                raise ConfigError(f"`{key}`: {path} is not a folder")
+        self.profiles, self.dialer = load_profiles(settings.profiles), _dialer(settings)
+        self.settings = settings
+        self.catalogue.roots = settings.skills
+        self._private = [*settings.skills, *settings.attachments, settings.state, self.workspaces.root, *self._hidden]
+        self._systems: dict[Profile, System] = {}
         self._masks: dict[System, list[Mask]] = {}
 
     def system(self, profile: Profile) -> System:
-        if profile.name not in self._systems:
+        if not (system := self._systems.get(profile)):
             try:
-                self._systems[profile.name] = system_of(profile, seccomp.compile_filter(cgroup=self.has_cgroups))
+                system = self._systems[profile] = system_of(profile, seccomp.compile_filter(cgroup=self.has_cgroups))
             except seccomp.SeccompUnavailable as error:
                 raise Unavailable(f"No seccomp filter can be built: {error}") from None
-        return self._systems[profile.name]
+        return system
 
     def masks(self, system: System) -> list[Mask]:
         """What keeps the daemon's own folders out of a system's mounts."""

@@ -1,7 +1,7 @@
 """From a prepared run to a launch plan: opens the skill, its packages, the workspace and the attachments."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import msgspec
 
@@ -73,6 +73,8 @@ async def stage(prepared: Prepared, site: Site, descriptors: ExitStack) -> Stage
 
 
 async def _disk(workspace: Workspace, folder: int, home: int, site: Site) -> Disk:
+    with suppress(PermissionError):
+        os.utime(folder)  # a workspace that is only read isn't idle
     if account := site.confinement.account:
         ownership.let_in(account, home, ".", os.fstat(home))
     before = await survey.before(folder, home, site.account_to_let_in)

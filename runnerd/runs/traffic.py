@@ -12,6 +12,7 @@ from runnerd.runs.run import Run
 from runnerd.sandbox.sandbox import Sandbox
 
 _MAX_WARNINGS = 50
+_MAX_HOSTS = 200  # in the audit record; a wildcard grants any number
 
 
 class Traffic:
@@ -44,8 +45,14 @@ class Traffic:
                 )
 
     async def decided(self, target: Target, *, allowed: bool) -> None:
+        if allowed:
+            self.reached(target)
         if self._may_say(host := self._run.secrets.in_text(str(target.host))):
             await self._run.emit("network", host=host, port=target.port, allowed=allowed)
+
+    def reached(self, target: Target) -> None:
+        if len(self._run.hosts) < _MAX_HOSTS:
+            self._run.hosts.add(self._run.secrets.in_text(str(target)))
 
     def warn(self, text: str) -> None:
         if len(self._run.warnings) < _MAX_WARNINGS:

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 
 from runnerd.contract import envelope
-from runnerd.contract.outcome import Outcome, failure
+from runnerd.contract.outcome import CANCELLED, INTERRUPTED, Outcome, failure
 from runnerd.runs.output import Channel, Fault, Returned, Tail
 from runnerd.sandbox.plan import SCRATCH
 from runnerd.sandbox.profiles import MIB, Limits
@@ -14,10 +14,7 @@ from runnerd.sandbox.survey import Survey
 from runnerd.sandbox.system import HOME
 from runnerd.sandbox.watchdog import Reading
 
-_STOPPED = {
-    "cancelled": "The run was cancelled.",
-    "interrupted": "The daemon stopped before the run was over.",
-}
+_STOPPED = {"cancelled": CANCELLED, "interrupted": INTERRUPTED}
 _LIMITS = {
     "wall": ("wall_sec", "The run took longer than {:g} s"),
     "cpu": ("cpu_sec", "The run used more than {:g} s of CPU time"),
@@ -53,7 +50,7 @@ class Evidence:
 
 def stopped(reason: str, limits: Limits | None = None, detail: str = "") -> Outcome:
     if reason in _STOPPED:
-        return failure(reason, _STOPPED[reason])
+        return _STOPPED[reason]
     key, sentence = _LIMITS[reason]
     value = getattr(limits, key)
     return failure(reason, f"{sentence.format(value)} (the limit {key}).{detail}", limit={key: value})

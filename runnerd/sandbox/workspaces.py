@@ -70,9 +70,16 @@ class Workspaces:
         """A skill is known by its folder: a tenant's skill can take another's name, but not its home."""
         return Workspace(self.root, (HOMES, f"{_digest(workspace.names or workspace.root)}-{_digest(skill_path)}"))
 
-    def remove_homes(self, workspace: Workspace) -> None:
-        for path in glob.iglob(f"{_digest(workspace.names)}-*", root_dir=os.path.join(self.root, HOMES)):
-            Workspace(self.root, (HOMES, path)).remove()
+    def remove_homes(self, *workspaces: tuple[str, ...]) -> None:
+        digests = set(map(_digest, workspaces))
+        for name in glob.glob("*", root_dir=os.path.join(self.root, HOMES)):
+            if name.partition("-")[0] in digests:
+                Workspace(self.root, (HOMES, name)).remove()
+
+    def outermost(self) -> list[Workspace]:
+        """The folders two levels down. Any deeper workspace lies in one of them."""
+        found = (tuple(path.split("/")[:2]) for path in glob.glob("*/*/", root_dir=self.root, include_hidden=True))
+        return [Workspace(self.root, names) for names in sorted(found) if names[0] != HOMES]
 
     def _given(self, path: object) -> Workspace:
         if isinstance(path, str) and len(path) <= _MAX_PATH:

@@ -1,22 +1,26 @@
 """The daemon's settings: defaults, then a YAML file, then flags."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import field
+from msgspec import Meta, field
 
 from runnerd import places
 from runnerd.runs.settings import Positive, Settings
 from runnerd.sandbox.profiles import ConfigError, read_config_file
 
 _PATHS = ("socket", "skills", "workspaces", "attachments", "state", "profiles")
+# What a running daemon is built around.
+_FIXED = ("socket", "socket_group", "state", "workspaces", "run_as", "cgroups", "metrics", "template_idle_sec")
 
 
 class Config(Settings, frozen=True, kw_only=True):
     socket: str = field(default_factory=lambda: os.environ.get("RUNNERD_SOCKET") or places.own_socket())
     socket_group: str | None = None
     max_connections: Positive = 2048
+    drain_sec: Annotated[float, Meta(ge=0)] = 30
+    metrics: Annotated[str, Meta(pattern=r"^\S*:[0-9]{1,5}$")] | None = None
 
 
 def load_config(file: str | None, flags: dict[str, Any]) -> Config:
@@ -27,6 +31,12 @@ def load_config(file: str | None, flags: dict[str, Any]) -> Config:
         return _anchored(msgspec.convert(msgspec.structs.asdict(config) | given, Config), "")
     except msgspec.ValidationError as error:
         raise ConfigError(f"a flag is wrong: {error}") from None
+
+
+def reloaded(old: Config, new: Config) -> tuple[Config, list[str]]:
+    """As much of `new` as can take effect, and the keys whose change needs a restart."""
+    kept = {key: getattr(old, key) for key in _FIXED if getattr(old, key) != getattr(new, key)}
+    return msgspec.structs.replace(new, **kept), list(kept)
 
 
 def _anchored(config: Config, folder: str) -> Config:

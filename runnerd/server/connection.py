@@ -13,14 +13,15 @@ import structlog
 import trio
 
 from runnerd.contract import rpc
+from runnerd.contract.messages import Json
 from runnerd.locks import taken
-from runnerd.runs.run import Run
 from runnerd.server.lines import Budget, Lines
 
 log = structlog.get_logger()
 
 STALL_SEC = 30
 MAX_IN_FLIGHT = 256
+_LASTING = ("run", "runs.attach", "runs.get")
 _CHUNK = 256 * 1024
 
 Dispatch = Callable[["Connection", rpc.Call], Awaitable[Any]]
@@ -31,13 +32,13 @@ class Connection:
         sock.setblocking(False)
         self._sock = sock
         self._dispatch = dispatch
-        self._budget = budget
+        self.budget = budget
         self._sending = trio.StrictFIFOLock()
         self._listening = trio.CancelScope()
         self._in_flight = 0
         self._finishing = False
         self._gone = False
-        self._runs: set[Run] = set()
+        self._on_close: set[Callable[[], None]] = set()
 
     async def serve(self) -> None:
         with self._sock:
@@ -50,15 +51,26 @@ class Connection:
                     self.abandon()
 
     @contextmanager
-    def holding(self, run: Run) -> Iterator[Run]:
-        """The run is cancelled if the client goes."""
-        self._runs.add(run)
+    def on_close(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Calls it if the client goes during the block."""
+        self._on_close.add(callback)
         if self._gone:
-            run.stop("cancelled")
+            callback()
         try:
-            yield run
+            yield
         finally:
-            self._runs.remove(run)
+            self._on_close.remove(callback)
+
+    @contextmanager
+    def until_closed(self) -> Iterator[None]:
+        """Ends the block, and its call, if the client goes."""
+        with trio.CancelScope() as scope, self.on_close(scope.cancel):
+            yield
+        if scope.cancelled_caught:
+            raise rpc.RpcError(rpc.INTERNAL_ERROR, "The client left.")
+
+    async def notify(self, call: rpc.Call, event: Json) -> None:
+        await self.send(rpc.line(method="event", params={"id": call.id, **event}))
 
     def finish(self) -> None:
         """Close once the calls in flight have their answers."""
@@ -91,7 +103,7 @@ class Connection:
         return int.from_bytes(fcntl.ioctl(self._sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
     async def _read(self, calls: trio.Nursery) -> None:
-        lines = Lines(self._budget)
+        lines = Lines(self.budget)
         try:
             data = b"."
             while data:
@@ -125,17 +137,17 @@ class Connection:
             call = rpc.read_call(line)
             id_ = call.id
             # A full connection can still cancel what fills it.
-            if self._in_flight >= MAX_IN_FLIGHT * (1 if call.method() == "run" else 2):
+            if self._in_flight >= MAX_IN_FLIGHT * (1 if call.method() in _LASTING else 2):
                 raise rpc.RpcError(rpc.OVERLOADED, f"A connection can have {MAX_IN_FLIGHT} requests in flight.")
         except rpc.RpcError as error:
-            self._budget.left += len(line)
+            self.budget.left += len(line)
             await self.send(rpc.error_line(id_, error))
             return
         self._in_flight += 1
-        calls.start_soon(self._answer, call, len(line))
+        calls.start_soon(self._answer, call)
         await trio.lowlevel.cancel_shielded_checkpoint()  # calls begin in the order in which they came
 
-    async def _answer(self, call: rpc.Call, size: int) -> None:
+    async def _answer(self, call: rpc.Call) -> None:
         try:
             try:
                 answer = rpc.line(id=call.id, result=await self._dispatch(self, call))
@@ -147,7 +159,7 @@ class Connection:
             if call.wants_answer:
                 await self.send(answer)
         finally:
-            self._budget.left += size
+            self.budget.left += call.size
             self._in_flight -= 1
             if self._finishing:
                 self.finish()
@@ -163,5 +175,5 @@ class Connection:
         self._listening.cancel()
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)
-        for run in self._runs:
-            run.stop("cancelled")
+        for callback in self._on_close:
+            callback()

@@ -6,7 +6,8 @@ import os
 import resource
 import signal
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, suppress
 
 import structlog
 import trio
@@ -15,11 +16,13 @@ from runnerd.contract import rpc
 from runnerd.runs.engine import Engine, open_engine
 from runnerd.runs.site import Site
 from runnerd.runs.watch import GRACE_SEC
+from runnerd.sandbox.profiles import ConfigError
 from runnerd.server import listener, systemd
-from runnerd.server.config import Config
+from runnerd.server.config import Config, reloaded
 from runnerd.server.connection import Connection
 from runnerd.server.lines import Budget
 from runnerd.server.methods import Methods
+from runnerd.store.store import open_store
 
 log = structlog.get_logger()
 
@@ -73,19 +76,53 @@ class Daemon:
         finally:
             self._connections.remove(connection)
 
+    def reload(self, load: Callable[[], Config]) -> None:
+        try:
+            config, needs_restart = reloaded(self._config, load())
+            self._engine.site.reload(config)
+        except ConfigError as error:
+            log.error("reload_failed", error=str(error), kept="the earlier config and profiles")
+            return
+        self._config = config
+        self._engine.queue.hand_out()
+        log.info("reloaded", needs_restart=needs_restart)
+
+    async def drain(self, signals: AsyncIterator[int]) -> None:
+        """Let the runs that were accepted finish, until `drain_sec` is over or another signal says to stop."""
+
+        async def impatience() -> None:
+            async for number in signals:
+                if number != signal.SIGHUP:
+                    nursery.cancel_scope.cancel()
+
+        self._engine.draining = True
+        for connection in self._connections:
+            connection.finish()
+        systemd.notify(f"EXTEND_TIMEOUT_USEC={(self._config.drain_sec + 2 * _STOP_SEC) * 1e6:.0f}")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(impatience)
+            nursery.start_soon(systemd.keep_alive)
+            await _until(lambda: not self._engine.active, self._config.drain_sec)
+            nursery.cancel_scope.cancel()
+
     async def stop(self) -> None:
         """Every run gets its result; a client that doesn't read it in time is dropped."""
         self._engine.interrupt()
         for connection in self._connections:
             connection.finish()
-        deadline = trio.current_time() + _STOP_SEC
-        while self._connections and trio.current_time() < deadline:
-            await trio.sleep(0.02)
+        await _until(lambda: not self._connections, _STOP_SEC)
         for connection in self._connections:
             connection.abandon()
 
 
-async def serve(config: Config) -> None:
+async def _until(condition: Callable[[], bool], patience: float) -> None:
+    with trio.move_on_after(patience):
+        while not condition():
+            await trio.sleep(0.02)
+
+
+async def serve(load: Callable[[], Config]) -> None:
+    config = load()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**16), most))
     # Decoding a large message makes millions of objects, and the default would sweep them again and again.
@@ -94,24 +131,40 @@ async def serve(config: Config) -> None:
     gid = listener.group_id(config.socket_group)
     activated = systemd.activated_socket()
     path = os.fsdecode(activated.getsockname()) if activated else config.socket
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+    async with AsyncExitStack() as stack:
+        signals = stack.enter_context(trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
         site = Site(config, hidden=[os.path.dirname(path)])
-        async with open_engine(site) as engine, trio.open_nursery() as clients:
-            daemon = Daemon(config, engine, gid)
-            with activated or listener.listening(path, gid) as sock:
-                if problem := engine.launchers.problem:
-                    log.error("sandbox_unavailable", error=problem)
-                if reason := engine.launchers.why_not_warm:
-                    log.warning("launcher_is_fresh", because=reason)
-                if site.why_no_cgroups:
-                    log.warning("limits_are_sampled", because=site.why_no_cgroups)
-                status = engine.status().enforcement
-                log.info("ready", socket=path, limits=status.limits, launcher=status.launcher)
-                systemd.notify("READY=1")
-                async with trio.open_nursery() as serving:
-                    serving.start_soon(daemon.accept, sock, clients)
-                    serving.start_soon(systemd.keep_alive)
-                    log.info("stopping", signal=signal.Signals(await anext(signals)).name)
-                    serving.cancel_scope.cancel()
-            systemd.notify("STOPPING=1")
-            await daemon.stop()
+        engine = await stack.enter_async_context(open_engine(site, stack.enter_context(open_store(config.state))))
+        await engine.environments.remove_drafts()
+        metrics_port = None
+        if config.metrics:
+            from runnerd.server import metrics  # only who wants them pays for the import
+
+            metrics_port = stack.enter_context(metrics.serving(config.metrics, engine))
+        clients = await stack.enter_async_context(trio.open_nursery())
+        daemon = Daemon(config, engine, gid)
+        with activated or listener.listening(path, gid) as sock:
+            _announce(engine, socket=path, metrics_port=metrics_port)
+            async with trio.open_nursery() as serving:
+                serving.start_soon(daemon.accept, sock, clients)
+                serving.start_soon(systemd.keep_alive)
+                while (number := await anext(signals)) == signal.SIGHUP:
+                    daemon.reload(load)
+                serving.cancel_scope.cancel()
+        systemd.notify("STOPPING=1")
+        log.info("stopping", signal=signal.Signals(number).name, runs=len(engine.active))
+        if number == signal.SIGTERM:
+            await daemon.drain(signals)
+        await daemon.stop()
+
+
+def _announce(engine: Engine, **where: object) -> None:
+    if problem := engine.launchers.problem:
+        log.error("sandbox_unavailable", error=problem)
+    if reason := engine.launchers.why_not_warm:
+        log.warning("launcher_is_fresh", because=reason)
+    if engine.site.why_no_cgroups:
+        log.warning("limits_are_sampled", because=engine.site.why_no_cgroups)
+    status = engine.status().enforcement
+    log.info("ready", **where, limits=status.limits, launcher=status.launcher)
+    systemd.notify("READY=1")

@@ -12,15 +12,16 @@ from runnerd.runs.site import Site
 from runnerd.server.connection import Connection
 from runnerd.server.lines import Budget
 from runnerd.server.methods import Methods
+from runnerd.store.store import Store
 
 
 @contextmanager
-def embedded(site: Site) -> Iterator[Callable[[], socket.socket]]:
+def embedded(site: Site, store: Store) -> Iterator[Callable[[], socket.socket]]:
     """Yields a function that connects. The block ends once those connections are closed and their runs gone."""
 
     @asynccontextmanager
     async def serving() -> AsyncIterator[Callable[[socket.socket], None]]:
-        async with open_engine(site, one_off=True) as engine, trio.open_nursery() as clients:
+        async with open_engine(site, store, one_off=True) as engine, trio.open_nursery() as clients:
             methods, budget = Methods(engine), Budget()
             yield lambda sock: clients.start_soon(Connection(sock, methods, budget).serve)
 

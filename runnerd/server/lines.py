@@ -1,6 +1,7 @@
 """Cutting a client's bytes into lines, within the limits on one line and on all clients together."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from runnerd.contract import rpc
 
@@ -13,6 +14,15 @@ class Budget:
     def __init__(self, size: int = MAX_BUFFERED) -> None:
         self.left = size
         self.reserve = size // 8  # for short lines, so that `cancel` and `status` get through
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """For a request that is served for longer than its call lasts."""
+        self.left -= size
+        try:
+            yield
+        finally:
+            self.left += size
 
 
 class Lines:

@@ -1,43 +1,51 @@
 """The socket's methods."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
+
+import trio
 
 from runnerd.contract import rpc
 from runnerd.contract.messages import (
-    Cancelled,
-    CancelRequest,
     DaemonStatus,
     Explanation,
     Installed,
     InstallRequest,
-    Json,
     ListRequest,
     LoadedSkill,
     LoadRequest,
     Params,
+    Pruned,
+    PruneRequest,
     RunRequest,
-    RunResult,
     SkillList,
 )
 from runnerd.contract.outcome import Rejected
 from runnerd.runs import browse
 from runnerd.runs.engine import Engine
 from runnerd.runs.explain import explain
-from runnerd.runs.run import Listener, Run
+from runnerd.runs.prune import prune
+from runnerd.runs.run import Run
 from runnerd.server.connection import Connection
+from runnerd.server.run_methods import RunMethods
 from runnerd.server.workspace_methods import WorkspaceMethods
 
 
 class Methods:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        files = WorkspaceMethods(engine.site.workspaces)
+        self._pruning = trio.Lock()
+        runs, files = RunMethods(engine), WorkspaceMethods(engine.site.workspaces)
         self._table: dict[str, Callable[[Connection, rpc.Call], Awaitable[Any]]] = {
-            "run": self._run,
+            "run": runs.run,
             "explain": self._explain,
-            "cancel": self._cancel,
+            "cancel": runs.cancel,
             "status": self._status,
+            "prune": self._prune,
+            "runs.get": runs.get,
+            "runs.list": runs.list,
+            "runs.attach": runs.attach,
             "skills.list": self._list_skills,
             "skills.load": self._load_skill,
             "skills.install": self._install_skill,
@@ -56,16 +64,12 @@ class Methods:
         except Rejected as rejection:  # only a run has a result to carry this
             raise rpc.RpcError(rpc.INVALID_PARAMS, rejection.outcome.envelope["error"]) from None
 
-    async def _run(self, connection: Connection, call: rpc.Call) -> RunResult:
-        with connection.holding(Run(call.params(RunRequest), _notifier(connection, call))) as run:
-            return await self._engine.run(run)
-
     async def _explain(self, connection: Connection, call: rpc.Call) -> Explanation:
         return await explain(self._engine, call.params(RunRequest))
 
-    async def _cancel(self, connection: Connection, call: rpc.Call) -> Cancelled:
-        request = call.params(CancelRequest)
-        return Cancelled(self._engine.cancel(request.run_id, request.context))
+    async def _prune(self, connection: Connection, call: rpc.Call) -> Pruned:
+        async with self._pruning:
+            return await prune(self._engine, call.params(PruneRequest))
 
     async def _status(self, connection: Connection, call: rpc.Call) -> DaemonStatus:
         call.params(Params)
@@ -79,13 +83,6 @@ class Methods:
 
     async def _install_skill(self, connection: Connection, call: rpc.Call) -> Installed:
         request = call.params(InstallRequest)
-        with connection.holding(Run(RunRequest(request.skill), _notifier(connection, call))) as run, run.before_launch:
+        run = Run(RunRequest(request.skill), partial(connection.notify, call))
+        with connection.until_closed():
             return await self._engine.preparer.install(request, run.progress)
-        return Installed(request.skill, False, "cancelled", "The client left.")
-
-
-def _notifier(connection: Connection, call: rpc.Call) -> Listener:
-    async def notify(event: Json) -> None:
-        await connection.send(rpc.line(method="event", params={"id": call.id, **event}))
-
-    return notify

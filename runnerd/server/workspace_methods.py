@@ -46,7 +46,7 @@ class WorkspaceMethods:
             if not workspace.names and not names:
                 raise OSError(0, "it is not runnerd's to remove")
             if not names:
-                self._workspaces.remove_homes(workspace)
+                self._workspaces.remove_homes(workspace.names)
             return workspace.remove(names)
 
         return Removed(await _on_a_thread(request.path, remove))

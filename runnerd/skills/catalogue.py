@@ -62,7 +62,7 @@ def scope_folders(context: Json) -> dict[str, str]:
 
 class Catalogue:
     def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = roots
+        self.roots = roots
         self._shelf = lru_cache(_MAX_SHELVES)(Shelf)
 
     async def find(self, name: str, context: Json) -> Skill:
@@ -85,14 +85,14 @@ class Catalogue:
         for shelf in shelves:
             await shelf.refresh()
         skills, problems = await trio.to_thread.run_sync(_listing, shelves, query)
-        return skills, [*problems, *((root, _UNSERVED) for root in self._roots if _has_unserved_folders(root))]
+        return skills, [*problems, *((root, _UNSERVED) for root in self.roots if _has_unserved_folders(root))]
 
     def _shelves(self, context: Json) -> list[Shelf]:
         """Highest priority first: by scope, and within a scope the later root."""
-        scoped = {root: is_scoped(root) for root in self._roots}
+        scoped = {root: is_scoped(root) for root in self.roots}
         shelves = []
         for scope, folder in scope_folders(context).items():
-            for root in self._roots:
+            for root in self.roots:
                 if scoped[root] and os.path.isdir(path := os.path.join(root, folder)):
                     shelves.append(self._shelf(path, scope))
                 elif not scoped[root] and scope == "global":

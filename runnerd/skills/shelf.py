@@ -25,7 +25,7 @@ _MAX_ENTRIES_IN_A_SKILL = 1000
 _STAMPS_FOR_A_RUN = 48
 _ALL_STAMPS_EVERY_SEC = 60
 # A file can change twice within one tick of the kernel's clock, and keep its stamp.
-_TICK_NS = 20_000_000
+TICK_NS = 20_000_000
 
 _Stamp = tuple[int, int] | None
 _TOO_RECENT = (0, 0)
@@ -181,4 +181,4 @@ def _stamp(path: str) -> _Stamp:
 
 def _settled_stamp(path: str) -> _Stamp:
     stamp = _stamp(path)
-    return _TOO_RECENT if stamp and abs(time.time_ns() - stamp[1]) < _TICK_NS else stamp
+    return _TOO_RECENT if stamp and abs(time.time_ns() - stamp[1]) < TICK_NS else stamp

@@ -107,6 +107,7 @@ def test_a_daemon_that_runs_out_of_descriptors_says_so_and_recovers():
         name = lab.handler("return 1")
         assert data(lab.run(name)) == 1
         wires = [Wire(lab) for _ in range(110)]
+        eventually(lambda: "accept_failed" in lab.daemon.log_file.read_text())
         assert lab.run(name).status == "rejected"
         for wire in wires:
             wire.__exit__()

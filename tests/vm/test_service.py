@@ -54,7 +54,7 @@ def skills():
     folder = Path("/srv/lab/skills")
     folder.mkdir(parents=True)
     with open("/etc/runnerd/config.yaml", "a") as config:
-        config.write(f"skills: [{folder}]\n")
+        config.write(f"skills: [{folder}]\ndrain_sec: 1\nmax_memory_mb: 65536\n")
     return folder
 
 
@@ -169,6 +169,17 @@ def test_a_restart_interrupts_a_run_and_leaves_nothing(service, launcher):
     assert not sleeping(seconds)
     assert cgroups and not set(cgroups) & inodes_of_cgroups()
     assert serving(lab)
+
+
+def test_a_reload_keeps_the_daemon_and_a_restart_keeps_the_results(service):
+    detached = service.client.run(service.handler("return 7"), detach=True)
+    service.client.get_run(detached.run_id, wait=True)
+    pid = show("MainPID")
+    call("systemctl", "reload", "runnerd.service")
+    eventually(lambda: '"reloaded"' in call("journalctl", "--output", "cat", f"_PID={pid}"))
+    assert show("MainPID") == pid
+    call("systemctl", "restart", "runnerd.service")
+    assert data(service.client.get_run(detached.run_id)) == 7
 
 
 def test_a_killed_daemon_leaves_no_process_or_cgroup_and_is_restarted(service, launcher):

@@ -1,6 +1,7 @@
 """The environments in the state folder. One that is there is whole, and never changes."""
 
 import fcntl
+import glob
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
@@ -67,6 +68,8 @@ class Environments:
     async def ensure(self, wanted: PackageSet, progress: Progress) -> None:
         """Build it, or wait for whoever is building it. A build goes on when its waiter is cancelled."""
         if os.path.isdir(self.path(wanted)):
+            with suppress(OSError):
+                os.utime(self.path(wanted))  # when it was last used
             return
         if not self._site.settings.builds:
             raise Rejected("missing_dependency", f"The operator has turned builds off, and {_needs(wanted)}.")
@@ -83,13 +86,32 @@ class Environments:
         if build.failure:
             raise Rejected(build.failure.outcome.reason or "missing_dependency", str(build.failure))
 
+    async def remove_drafts(self) -> None:
+        """What a daemon that was killed was building."""
+        for draft in glob.glob("*.draft", root_dir=self._folder):
+            with suppress(OSError), _try_lock(os.path.join(self._folder, draft.removesuffix(".draft"))):
+                await _remove(os.path.join(self._folder, draft))
+
+    async def prune(self, unused_since: float, in_use: Callable[[str], bool], *, dry_run: bool) -> list[str]:
+        removed = []
+        for name in sorted(glob.glob("*", root_dir=self._folder)):
+            path = os.path.join(self._folder, name)
+            with suppress(BlockingIOError, FileNotFoundError):
+                if "." in name or os.stat(path).st_mtime >= unused_since or in_use(path):
+                    continue
+                if not dry_run:
+                    with _try_lock(path):
+                        os.rename(path, f"{path}.draft")  # a run finds all of it or none
+                        await _remove(f"{path}.draft")
+                removed.append(path)
+        return removed
+
     async def _build(self, wanted: PackageSet, build: _Build) -> None:
         build.say(f"installing {wanted.language} packages: {', '.join(wanted.names)[:500]}")
         try:
             async with self._slots:
                 os.makedirs(self._folder, 0o700, exist_ok=True)
-                with beneath.held(os.open(f"{self.path(wanted)}.lock", os.O_CREAT, 0o600)) as lock:
-                    await _lock(lock)
+                with await _lock(self.path(wanted)):
                     if not os.path.isdir(self.path(wanted)):
                         await self._publish(wanted, build)
         except Rejected as rejection:
@@ -104,7 +126,7 @@ class Environments:
 
     async def _publish(self, wanted: PackageSet, build: _Build) -> None:
         draft = f"{self.path(wanted)}.draft"
-        await _remove(draft)  # left by a daemon that was killed
+        await _remove(draft)  # left by a command that was killed
         try:
             os.mkdir(draft)
             with ExitStack() as descriptors:
@@ -162,11 +184,18 @@ def _needs(wanted: PackageSet) -> str:
     return f"the skill needs these {wanted.language} packages: {', '.join(wanted.names)[:1000]}"
 
 
-async def _lock(fd: int) -> None:
-    """Commands that run without a daemon share the state folder."""
+def _try_lock(path: str) -> ExitStack:
+    """Commands that run without a daemon share the state folder. Raises BlockingIOError if one has the lock."""
+    with ExitStack() as stack:
+        lock = stack.enter_context(beneath.held(os.open(f"{path}.lock", os.O_CREAT, 0o600)))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return stack.pop_all()
+
+
+async def _lock(path: str) -> ExitStack:
     while True:
         with suppress(BlockingIOError):
-            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return _try_lock(path)
         await trio.sleep(0.1)
 
 

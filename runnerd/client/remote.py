@@ -1,0 +1,52 @@
+"""A daemon on another machine: the system's ssh, with `runnerd stdio` at its far end."""
+
+import os
+import shlex
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+from urllib.parse import unquote, urlsplit
+
+_LAST_WORDS = 1000
+
+
+def command(address: str) -> list[str]:
+    """For `ssh://[user@]host[:port][/path/of/the/socket]`. No part of it can become an option or shell syntax."""
+    url = urlsplit(address)
+    if not url.hostname or url.password is not None or url.query or url.fragment:
+        raise ValueError("write it as ssh://user@host:port/path/of/the/socket, where only the host is required")
+    ssh = [*shlex.split(os.environ.get("RUNNERD_SSH") or "ssh"), "-T", "-o", "ServerAliveInterval=15"]
+    ssh += ["-l", unquote(url.username)] if url.username else []
+    ssh += ["-p", str(url.port)] if url.port else []
+    there = [os.environ.get("RUNNERD_REMOTE_PROGRAM") or "runnerd", "stdio", "--close-at-eof"]
+    there += [f"--socket={unquote(url.path)}"] if url.path.strip("/") else []
+    return [*ssh, "--", url.hostname, shlex.join(there)]
+
+
+class Tunnel(socket.socket):
+    """A socket whose other end is ssh's standard input and output."""
+
+    def __init__(self, address: str) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ExitStack() as on_failure:
+            self._said = on_failure.enter_context(tempfile.TemporaryFile())
+            end = theirs.fileno()
+            self._ssh = subprocess.Popen(command(address), stdin=end, stdout=end, stderr=self._said)
+            super().__init__(fileno=ours.detach())
+            on_failure.pop_all()
+
+    def last_words(self) -> str:
+        """Why it ended, by ssh or by the other machine."""
+        with suppress(subprocess.TimeoutExpired):
+            self._ssh.wait(1)
+        size = os.fstat(self._said.fileno()).st_size
+        words = os.pread(self._said.fileno(), _LAST_WORDS, max(size - _LAST_WORDS, 0)).decode(errors="replace")
+        cure = " Set RUNNERD_REMOTE_PROGRAM to runnerd's path there." if self._ssh.returncode == 127 else ""
+        return " ".join(words.split()) + cure
+
+    def close(self) -> None:
+        super().close()
+        self._ssh.kill()
+        self._ssh.wait()
+        self._said.close()

@@ -1,0 +1,46 @@
+"""Whose run it is, what an audit may say of them, and what makes two requests the same. Pure."""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from runnerd.contract.context import SCOPE_IDS, WORKSPACE_IDS
+from runnerd.contract.messages import Json, RunRequest
+
+_AUDITED = ("org_id", "user_id", "role_id", "session_id", "actor_id", "actor_name", "actor_is_admin")
+_MAX_TEXT = 256  # one more than any valid id has, so that no invalid one is cut into a valid one
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Owner(NamedTuple):
+    org_id: str
+    user_id: str
+
+    @classmethod
+    def of(cls, context: Json) -> "Owner":
+        return cls(_text(context.get("org_id")), _text(context.get("user_id")))
+
+
+def audited(context: Json) -> dict[str, str]:
+    return {key: text for key in _AUDITED if (text := _text(context.get(key))) and context[key] is not False}
+
+
+def traceparent(request: RunRequest) -> str | None:
+    """The param, or else the context's. One that is malformed counts as none, as W3C Trace Context asks."""
+    given = request.traceparent or request.context.get("traceparent")
+    return given if isinstance(given, str) and _TRACEPARENT.fullmatch(given) else None
+
+
+def fingerprint(request: RunRequest) -> str:
+    """What a retry must repeat. It may bring another time, trace or credential, and no secret is hashed."""
+    where = [_text(request.context.get(key)) for key in (*SCOPE_IDS, *WORKSPACE_IDS, "actor_id")]
+    where += [request.context.get(key) or "" for key in ("workspace_dir", "attachments")]
+    what = [request.skill, request.input, request.script, request.args, request.stdin, sorted(request.env)]
+    how = [request.packages, request.profile, request.limits, request.allow_hosts]
+    return hashlib.sha256(msgspec.json.encode([where, what, how], order="sorted")).hexdigest()
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value)[:_MAX_TEXT] if isinstance(value, str | int) else "/"  # no valid id

@@ -1,0 +1,57 @@
+"""The protocol as a JSON Schema, made from the structs that the daemon itself uses."""
+
+from typing import Any
+
+import msgspec
+
+from runnerd.contract import messages as m
+from runnerd.contract.version import PROTOCOL
+
+# The params, then each form that the result can have.
+METHODS: dict[str, tuple[Any, ...]] = {
+    "run": (m.RunRequest, m.RunResult, m.Pending),
+    "explain": (m.RunRequest, m.Explanation),
+    "cancel": (m.CancelRequest, m.Cancelled),
+    "status": (m.Params, m.DaemonStatus),
+    "prune": (m.PruneRequest, m.Pruned),
+    "runs.get": (m.GetRun, m.RunResult, m.Pending),
+    "runs.list": (m.ListRuns, m.RunList),
+    "runs.attach": (m.AttachRun, m.RunResult, m.Pending),
+    "skills.list": (m.ListRequest, m.SkillList),
+    "skills.load": (m.LoadRequest, m.LoadedSkill),
+    "skills.install": (m.InstallRequest, m.Installed),
+    "workspace.list": (m.ListFiles, m.FileList),
+    "workspace.read": (m.ReadFile, m.Chunk),
+    "workspace.write": (m.WriteFile, m.Written),
+    "workspace.remove": (m.RemoveFile, m.Removed),
+}
+FROM_THE_DAEMON: dict[str, tuple[Any, ...]] = {"event": (m.Event,)}
+
+
+def protocol_schema() -> m.Json:
+    """It validates a request. `methods` and `from_the_daemon` point to every message's own definition."""
+    shapes = list(dict.fromkeys(shape for group in (METHODS | FROM_THE_DAEMON).values() for shape in group))
+    references, definitions = msgspec.json.schema_components(shapes, ref_template="#/$defs/{name}")
+    of = dict(zip(shapes, references, strict=True))
+
+    def described(params: Any, *results: Any) -> m.Json:
+        return {"params": of[params]} | ({"result": {"anyOf": [of[one] for one in results]}} if results else {})
+
+    def request(method: str, params: Any) -> m.Json:
+        needs_params = any(field.required for field in msgspec.structs.fields(params))
+        return {
+            "properties": {"method": {"const": method}, "params": of[params]},
+            "required": ["params"] if needs_params else [],
+        }
+
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"runnerd protocol {PROTOCOL}",
+        "type": "object",
+        "properties": {"jsonrpc": {"const": "2.0"}, "id": {"type": ["string", "number", "null"]}},
+        "required": ["jsonrpc", "method"],
+        "oneOf": [request(method, group[0]) for method, group in METHODS.items()],
+        "methods": {method: described(*group) for method, group in METHODS.items()},
+        "from_the_daemon": {method: described(*group) for method, group in FROM_THE_DAEMON.items()},
+        "$defs": definitions,
+    }

@@ -1,0 +1,70 @@
+"""Prometheus metrics. Labels come from fixed sets and the operator's profiles, never from a caller or a skill."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
+
+from runnerd.contract.messages import RunRecord
+from runnerd.contract.outcome import REASONS
+from runnerd.runs.engine import Engine
+from runnerd.sandbox.profiles import MIB, ConfigError
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+_BYTES = tuple(2**power * MIB for power in range(4, 14))
+
+
+@contextmanager
+def serving(address: str, engine: Engine) -> Iterator[int]:
+    """Yields the port, which the kernel chooses if the address has 0."""
+    host, _, port = address.rpartition(":")
+    try:
+        server, _ = start_http_server(int(port), host.strip("[]") or "127.0.0.1", _registry(engine))
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"`metrics`: can't listen on {address}: {error}") from None
+    with server:
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def _registry(engine: Engine) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    gauges: dict[str, tuple[str, Callable[[], float]]] = {
+        "running": ("Runs that have a slot", lambda: engine.queue.running),
+        "queued": ("Runs that wait for a slot", lambda: engine.queue.waiting),
+        "slots": ("The setting max_concurrent", lambda: engine.site.settings.max_concurrent),
+        "memory_granted_bytes": ("What the running skills may use", lambda: engine.queue.memory_mb * MIB),
+        "store_failing": ("1 while runs can't be recorded", lambda: bool(engine.ledger.recorder.problem)),
+    }
+    for name, (meaning, read) in gauges.items():
+        Gauge(f"runnerd_{name}", meaning, registry=registry).set_function(read)
+
+    def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"runnerd_{name}", meaning, ["profile"], registry=registry, buckets=buckets)
+
+    runs = Counter("runnerd_runs", "Finished runs", ["status", "reason"], registry=registry)
+    waited = histogram("queue_seconds", "The wait for a slot", _SECONDS)
+    took = histogram("run_seconds", "From launch to the last process", _SECONDS)
+    memory = histogram("peak_memory_bytes", "A run's peak", _BYTES)
+    cpu = Counter("runnerd_cpu_seconds", "CPU time of skills", ["profile"], registry=registry)
+    calls = Counter("runnerd_llm_calls", "Calls through the gateway", registry=registry)
+    tokens = Counter("runnerd_llm_tokens", "Tokens through the gateway", registry=registry)
+    for status, reason in [("ok", ""), *((status, reason) for reason, (status, _) in REASONS.items())]:
+        runs.labels(status, reason)  # at 0, so that `rate` sees the first one
+
+    def observe(record: RunRecord) -> None:
+        runs.labels(record.status, record.reason or "").inc()
+        usage = record.usage
+        if record.status != "rejected" and record.profile:
+            waited.labels(record.profile).observe(usage.queued_ms / 1000)
+            took.labels(record.profile).observe(usage.wall_ms / 1000)
+            memory.labels(record.profile).observe(usage.peak_memory_mb * MIB)
+            cpu.labels(record.profile).inc(usage.cpu_ms / 1000)
+            calls.inc(usage.llm_calls)
+            tokens.inc(max(usage.llm_tokens, 0))
+
+    engine.observers.append(observe)
+    return registry

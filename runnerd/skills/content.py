@@ -1,0 +1,80 @@
+"""One hash for a skill's files, so that an audit can tell which version ran."""
+
+import hashlib
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+import trio
+
+from runnerd import beneath
+from runnerd.skills.shelf import TICK_NS
+
+MAX_ENTRIES = 10_000
+MAX_BYTES = 256 * 2**20
+_ENTRIES_WITHOUT_A_THREAD = 64
+_MAX_REMEMBERED = 20_000
+
+_Entry = tuple[str, int, int, int, int]  # path, mode, size, inode, ctime
+
+
+class ContentHashes:
+    """Each run looks at every file's time stamp. Files are read only when one of those has changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, str] = {}
+
+    async def of(self, folder: int) -> str:
+        entries = list(_entries(folder, _ENTRIES_WITHOUT_A_THREAD))
+        if len(entries) == _ENTRIES_WITHOUT_A_THREAD:
+            entries = await trio.to_thread.run_sync(list, _entries(folder, MAX_ENTRIES + 1))
+        if known := self._known.get(stamps := hash(tuple(entries))):
+            return known
+        settled = all(time.time_ns() - ctime > TICK_NS for *_, ctime in entries)
+        digest = await trio.to_thread.run_sync(_digest, folder, entries)
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        if settled:
+            self._known[stamps] = digest
+        return digest
+
+
+def _entries(folder: int, allowance: int) -> Iterator[_Entry]:
+    """The outer ones first. Follows no link."""
+    pending = deque([""])
+    while pending and allowance:
+        prefix = pending.popleft()
+        with (
+            suppress(OSError),
+            beneath.held(beneath.open_path(folder, prefix or ".", beneath.FOLDER, links=False)) as fd,
+            os.scandir(fd) as scan,
+        ):
+            for name in sorted(entry.name for entry in islice((e for e in scan if e.name != ".git"), allowance)):
+                allowance -= 1
+                found = os.lstat(name, dir_fd=fd)
+                if stat.S_ISDIR(found.st_mode):
+                    pending.append(f"{prefix}{name}/")
+                yield prefix + name, found.st_mode, found.st_size, found.st_ino, found.st_ctime_ns
+
+
+def _digest(folder: int, entries: list[_Entry]) -> str:
+    """Of each file's path and content, and each link's path and target."""
+    whole, room, complete = hashlib.sha256(), MAX_BYTES, len(entries) <= MAX_ENTRIES
+    for path, mode, size, _, _ in entries[:MAX_ENTRIES]:
+        try:
+            if stat.S_ISLNK(mode):
+                whole.update(b"link %b\0%b\0" % (os.fsencode(path), os.readlink(os.fsencode(path), dir_fd=folder)))
+            elif stat.S_ISREG(mode) and size > room:
+                complete = False
+            elif stat.S_ISREG(mode):
+                room -= size
+                with open(beneath.open_file(folder, path, links=False), "rb") as file:
+                    whole.update(b"file %b\0%b" % (os.fsencode(path), hashlib.file_digest(file, "sha256").digest()))
+        except OSError as error:
+            beneath.raise_if_exhausted(error)
+            complete = False
+    return f"{'sha256' if complete else 'partial-sha256'}:{whole.hexdigest()}"

@@ -1,0 +1,80 @@
+"""The store's format, and opening a file only if it is one that this release can read."""
+
+import os
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from urllib.parse import quote
+
+APPLICATION_ID = int.from_bytes(b"rnrd")
+
+# The script at position n takes a store from version n to n + 1. A released one is never edited: append another.
+MIGRATIONS = (
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,  -- in order of arrival
+        run_id TEXT NOT NULL UNIQUE,
+        org_id TEXT NOT NULL,
+        user_id TEXT NOT NULL,
+        key TEXT,  -- the idempotency key; null again if the run was rejected
+        fingerprint TEXT,
+        skill TEXT NOT NULL,
+        status TEXT NOT NULL,
+        finished_at REAL,
+        record TEXT NOT NULL,  -- JSON, as runs.list gives it
+        result TEXT  -- JSON, as runs.get gives it
+    );
+    CREATE UNIQUE INDEX runs_by_key ON runs (org_id, user_id, key) WHERE key IS NOT NULL;
+    CREATE INDEX runs_by_owner ON runs (org_id, user_id);
+    CREATE INDEX runs_by_age ON runs (finished_at);
+    CREATE TABLE events (
+        number INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+        seq INTEGER NOT NULL,
+        event TEXT NOT NULL,  -- JSON, without the request's id
+        UNIQUE (number, seq)
+    );
+    """,
+)
+
+
+class StoreError(Exception):
+    """The store can't be opened. The message has the cause and the cure."""
+
+
+def open_current(path: str | None, migrations: Sequence[str] = MIGRATIONS) -> sqlite3.Connection:
+    """Each step of a migration is one transaction. A file that is newer, damaged or not ours is only read."""
+    try:
+        version = _version(path, len(migrations)) if path else 0
+        db = sqlite3.connect(path or ":memory:", isolation_level=None, check_same_thread=False)
+        db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+        for reached, script in enumerate(migrations[version:], version + 1):
+            stamp = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {reached}"
+            with db:
+                db.executescript(f"BEGIN; {script}; {stamp}; COMMIT")
+        db.executescript(f"PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = {8 * 2**20}")
+    except (OSError, sqlite3.OperationalError) as error:
+        raise StoreError(f"the run store {path} can't be opened: {error}") from None
+    except sqlite3.DatabaseError as error:
+        raise StoreError(
+            f"the run store {path} is damaged ({error}), and was left as it is. "
+            "Restore it from a backup, or move it and its -wal file away to begin an empty one"
+        ) from None
+    return db
+
+
+def _version(path: str, newest: int) -> int:
+    os.close(os.open(path, os.O_CREAT, 0o600))  # SQLite gives its other files the same mode
+    with closing(sqlite3.connect(f"file:{quote(os.fsencode(path))}?mode=ro", uri=True)) as db:
+        owner, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if version > newest:
+            raise StoreError(
+                f"the run store {path} has version {version}, and this runnerd knows up to {newest}. "
+                "It was left as it is. Upgrade runnerd, or choose another --state"
+            )
+        if tables and owner != APPLICATION_ID:
+            raise sqlite3.DatabaseError("it is another program's database")
+        if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(" ".join(finding.split()))
+    return int(version)
