@@ -62,12 +62,13 @@ class Entry:
         return list(islice(reversed(self.events), newer))[::-1]
 
     def tell(self) -> None:
-        if self._changed:
+        if self._changed is not None:
             self._changed.set()
             self._changed = None
 
     async def change(self) -> None:
-        self._changed = self._changed or trio.Event()
+        if self._changed is None:
+            self._changed = trio.Event()
         await self._changed.wait()
 
 
