@@ -46,20 +46,31 @@ def open_current(path: str | None, migrations: Sequence[str] = MIGRATIONS) -> sq
     try:
         version = _version(path, len(migrations)) if path else 0
         db = sqlite3.connect(path or ":memory:", isolation_level=None, check_same_thread=False)
-        db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+        if not version:  # it writes to the file even where nothing changes
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
         for reached, script in enumerate(migrations[version:], version + 1):
             stamp = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {reached}"
-            with db:
+            try:
                 db.executescript(f"BEGIN; {script}; {stamp}; COMMIT")
+            except sqlite3.Error as error:
+                db.close()  # which rolls back
+                raise StoreError(
+                    f"the run store {path} can't be taken to version {reached} ({error}), and stays at {reached - 1}"
+                ) from None
         db.executescript(f"PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = {8 * 2**20}")
     except (OSError, sqlite3.OperationalError) as error:
         raise StoreError(f"the run store {path} can't be opened: {error}") from None
     except sqlite3.DatabaseError as error:
-        raise StoreError(
-            f"the run store {path} is damaged ({error}), and was left as it is. "
-            "Restore it from a backup, or move it and its -wal file away to begin an empty one"
-        ) from None
+        raise damaged(path, error) from None
     return db
+
+
+def damaged(path: str | None, error: Exception) -> StoreError:
+    return StoreError(
+        f"the run store {path} is damaged ({error}), and was left as it is. "
+        "Restore it from a backup, or move it and its -wal file away to begin an empty one"
+    )
 
 
 def _version(path: str, newest: int) -> int:
@@ -68,13 +79,13 @@ def _version(path: str, newest: int) -> int:
         owner, version, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
+        if owner != APPLICATION_ID and (owner or version or tables):
+            raise sqlite3.DatabaseError("it is another program's database")
         if version > newest:
             raise StoreError(
                 f"the run store {path} has version {version}, and this runnerd knows up to {newest}. "
                 "It was left as it is. Upgrade runnerd, or choose another --state"
             )
-        if tables and owner != APPLICATION_ID:
-            raise sqlite3.DatabaseError("it is another program's database")
         if (finding := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(" ".join(finding.split()))
     return int(version)

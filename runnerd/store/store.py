@@ -16,11 +16,14 @@ from runnerd import beneath
 from runnerd.contract.caller import Owner
 from runnerd.contract.messages import Json, ListRuns, RunList, RunRecord, RunResult
 from runnerd.contract.outcome import INTERRUPTED
-from runnerd.store.schema import StoreError, open_current
+from runnerd.store.schema import StoreError, damaged, open_current
 
 MAX_LISTED = 1000
 _EVENT_BYTES = 256 * 1024  # of one read
 _REMOVED_AT_ONCE = 200  # runs or events; new results wait for no more than that
+_SIZE = """(
+    SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+)"""
 
 
 class Row(NamedTuple):
@@ -52,6 +55,8 @@ def open_store(state: str) -> Iterator["Store"]:
             store.interrupt_unfinished()
         except BlockingIOError:
             raise StoreError(f"a daemon uses {state} already. Stop it, or choose another --state") from None
+        except msgspec.DecodeError as error:
+            raise damaged(path, error) from None
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"the state folder {state} can't be used: {error}") from None
         yield store
@@ -168,8 +173,12 @@ class Store:
         return int(self._read("SELECT count(*) FROM runs WHERE finished_at < ?", moment)[0][0])
 
     def size(self) -> int:
-        pages = "SELECT (page_count - freelist_count) * page_size"
-        return int(self._read(f"{pages} FROM pragma_page_count, pragma_freelist_count, pragma_page_size")[0][0])
+        return int(self._read(f"SELECT {_SIZE}")[0][0])
+
+    def _size_without_events(self) -> int:
+        """On the low side: with its index and the unused ends of pages, an event takes up to twice its length."""
+        events = "(SELECT 2 * total(length(CAST(event AS BLOB))) FROM events)"
+        return int(self._read(f"SELECT {_SIZE} - {events}")[0][0])
 
     def _read(self, query: str, *values: object) -> list[Any]:
         with self._reading:
@@ -190,7 +199,7 @@ class Store:
             query = "SELECT events.rowid FROM events CROSS JOIN runs USING (number) WHERE finished_at IS NOT NULL"
             if events := self._read(f"{query} ORDER BY events.number, seq LIMIT ?", _REMOVED_AT_ONCE):
                 self._remove("events", "rowid", events)
-            elif numbers := self._oldest(math.inf, _REMOVED_AT_ONCE // 10):
+            elif self._size_without_events() > size and (numbers := self._oldest(math.inf, _REMOVED_AT_ONCE // 10)):
                 forgotten += self._remove("runs", "number", numbers)
             else:
                 break
