@@ -60,7 +60,6 @@ class Ledger:
             entry.key, entry.durable = None, entry.durable and admitted
         if self.recorder.problem and not admitted:  # or refusals would fill the memory too
             self.recorder.withdraw(entry)
-            self._forget(entry)
         else:
             with trio.move_on_after(float("inf") if entry.durable else _SLOW_DISK_SEC):
                 await self.recorder.commit(entry)
@@ -119,18 +118,19 @@ class Ledger:
         """The events after `seq`, at the listener's own pace: it holds up neither the run nor another listener."""
         while True:
             if isinstance(known, Entry) and seq >= known.written_seq:
-                events = known.events_after(seq)
-                if not events and follow and not known.result:
+                events, pending = known.events_after(seq), None
+                if not (known.result or follow):  # as it stands now: a later result would overtake its last events
+                    pending = Pending(known.run_id, known.run.status)
+                elif not (known.result or events):
                     await known.change()
                     continue
-                follow_on = follow
             else:
-                events, follow_on = await trio.to_thread.run_sync(self.store.events, known.number, seq), True
+                events, pending = await trio.to_thread.run_sync(self.store.events, known.number, seq), None
             for event in events:
                 await listener(event)
                 seq = event["seq"]
-            if not (events and follow_on):
-                return await self.state(known, float("inf") if follow else 0)
+            if pending or not events:
+                return pending or await self.state(known, float("inf") if follow else 0)
 
     async def keep_within(self, settings: Callable[[], Settings]) -> None:
         def forget(now: Settings) -> int:

@@ -44,7 +44,7 @@ async def _prune_workspaces(engine: Engine, idle_since: float, *, dry_run: bool)
         with suppress(OSError, Rejected), beneath.held(workspace.open(make=False)) as folder:
             folders = await trio.to_thread.run_sync(_folders_if_idle, folder, idle_since)
             # No other task runs from this check to the rename, so a run has all of its workspace or a new one.
-            if folders is None or os.fstat(folder).st_mtime >= idle_since or _in_use(engine, workspace):
+            if folders is None or _has_changed(os.fstat(folder), idle_since) or _in_use(engine, workspace):
                 continue
             if not dry_run:
                 role = Workspace(workspace.root, workspace.names[:1])
@@ -59,8 +59,16 @@ async def _prune_workspaces(engine: Engine, idle_since: float, *, dry_run: bool)
 
 
 def _in_use(engine: Engine, workspace: Workspace) -> bool:
-    paths = (workspace.path, os.path.realpath(workspace.path))
-    return any(beneath.is_within(run.workspace_dir or "", path) for run in engine.active for path in paths)
+    """Also by a run that still waits: its files would be gone when its turn came."""
+    for run in engine.active:
+        with suppress(Rejected):
+            if (its := engine.site.workspaces.locate(run.request.context)) and its.names[:2] == workspace.names:
+                return True
+    return False
+
+
+def _has_changed(found: os.stat_result, since: float) -> bool:
+    return since <= found.st_mtime <= time.time()  # a date in the future must not keep it for ever
 
 
 def _folders_if_idle(workspace: int, since: float) -> list[list[str]] | None:
@@ -68,7 +76,7 @@ def _folders_if_idle(workspace: int, since: float) -> list[list[str]] | None:
     folders: list[list[str]] = [[]]
     for folder, _, entries in tree.walk(workspace):
         for name, found in entries:
-            if since <= found.st_mtime <= time.time():  # a date in the future must not keep it for ever
+            if _has_changed(found, since):
                 return None
             if stat.S_ISDIR(found.st_mode) and folder.length < _MAX_PATH and len(folders) < _MAX_NESTED:
                 folders.append(folder.path(name).split("/"))

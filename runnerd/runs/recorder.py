@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -91,6 +91,7 @@ class Recorder:
         self._store = store
         self._on_final = on_final
         self._next = Commit()
+        self._writing: Collection[Entry] = ()
         self.problem: str | None = None  # why the last commit failed
 
     def note(self, *entries: Entry, within: float = SOON_SEC) -> Commit:
@@ -110,7 +111,12 @@ class Recorder:
         return commit.error
 
     def withdraw(self, entry: Entry) -> None:
-        self._next.entries.discard(entry)
+        """Leave a run out of the store, unless it may be getting in just now: then its ending has to follow."""
+        if entry in self._writing:
+            self.note(entry)
+        else:
+            self._next.entries.discard(entry)
+            self._on_final(entry)
 
     async def add_event(self, entry: Entry, event: Json) -> None:
         """A durable run waits for the disk as another does for its reader. Of others, only the latest are kept."""
@@ -132,7 +138,9 @@ class Recorder:
                 await trio.sleep_forever()
             commit, self._next = self._next, Commit()
             if commit.entries:
+                self._writing = commit.entries
                 await self._write(commit)
+                self._writing = ()
             commit.over.set()
 
     async def _write(self, commit: Commit) -> None:

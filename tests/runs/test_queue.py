@@ -1,0 +1,155 @@
+"""Who runs next, on a mock clock; and once with a real daemon."""
+
+import functools
+from collections import Counter
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+from trio.testing import MockClock, wait_all_tasks_blocked
+
+from runnerd.contract.messages import RunRequest
+from runnerd.contract.outcome import Rejected
+from runnerd.runs.queue import Queue
+from runnerd.runs.run import Run
+from runnerd.runs.settings import Settings
+from tests.lab import data, ending, eventually, open_lab
+from tests.runs.gated import Gate
+
+
+def job(org, at=0, takes=10, memory=1, patience=10**6):
+    return org, at, takes, memory, patience
+
+
+def play(jobs, **keys):
+    """For each job, when it got its slot, or else the envelope of its refusal. Checks the caps on the way."""
+    settings = Settings(**{"max_concurrent": 1, "max_memory_mb": 100} | keys)
+    queue, fates, inside = Queue(lambda: settings), [None] * len(jobs), {}
+
+    async def live(number, org, at, takes, memory, patience):
+        run = Run(RunRequest("a", context={"org_id": org}))
+        await trio.sleep(at + number / 10**6)  # so that they arrive in the order of the list
+        try:
+            queue.admit(run)
+            try:
+                async with queue.slot(run, memory, patience):
+                    fates[number], inside[number] = round(trio.current_time()), (org, memory)
+                    assert len(inside) <= settings.max_concurrent
+                    assert max(Counter(org for org, _ in inside.values()).values()) <= settings.slots_per_org
+                    assert len(inside) == 1 or sum(size for _, size in inside.values()) <= settings.max_memory_mb
+                    await trio.sleep(takes)
+                    del inside[number]
+            finally:
+                queue.dismiss(run)
+        except Rejected as rejection:
+            fates[number] = rejection.outcome.envelope | {"at": round(trio.current_time())}
+
+    async def main():
+        with trio.fail_after(10**5):
+            async with trio.open_nursery() as nursery:
+                for number, one in enumerate(jobs):
+                    nursery.start_soon(live, number, *one)
+
+    trio.run(main, clock=MockClock(autojump_threshold=0))
+    assert (queue.running, queue.waiting, queue.memory_mb, queue._admitted, queue._lines) == (0, 0, 0, 0, {})
+    return fates
+
+
+ORDERS = {
+    "one organisation in order of arrival": ([job("a")] * 3, {}, [0, 10, 20]),
+    "organisations take turns": ([job("a")] * 3 + [job("b")] * 2 + [job("c")], {}, [0, 30, 50, 10, 40, 20]),
+    "a slot goes to who has the fewest": (
+        [job("a", takes=99), job("b"), job("a"), job("b")],
+        {"max_concurrent": 2},
+        [0, 0, 20, 10],
+    ),
+    "a cap leaves slots for others": (
+        [job("a"), job("a"), job("b", at=1)],
+        {"max_concurrent": 4, "max_concurrent_per_org": 1},
+        [0, 10, 1],
+    ),
+    "memory that may be used counts": ([job("a", memory=50)] * 3, {"max_concurrent": 4}, [0, 0, 10]),
+    "one too large for the machine runs alone": ([job("a", memory=500), job("b")], {"max_concurrent": 4}, [0, 10]),
+    "small ones don't starve a large one": (
+        [job("a"), job("b", at=1, memory=100), job("c", at=2)],
+        {"max_concurrent": 4},
+        [0, 10, 20],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ORDERS)
+def test_who_starts_when(case):
+    jobs, settings, starts = ORDERS[case]
+    assert play(jobs, **settings) == starts
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_flood_delays_another_organisation_by_one_run(slots):
+    assert play([job("flood")] * 200 + [job("other", at=25)], max_concurrent=slots)[-1] == 30
+
+
+def test_a_full_queue_refuses_at_once_and_one_organisation_cannot_fill_it():
+    fates = play([job("a")] * 4 + [job("b")] * 2, max_queued=3, max_queued_per_org=2)
+    assert [fate["at"] if isinstance(fate, dict) else "ran" for fate in fates] == ["ran", "ran", "ran", 0, "ran", 0]
+    assert ["one organisation" in fates[number]["error"] for number in (3, 5)] == [True, False]
+
+
+def test_a_run_gives_up_after_queue_sec_and_those_behind_it_move_up():
+    _, large, small = play([job("a"), job("b", memory=100, patience=3), job("c")], max_concurrent=2)
+    assert (large["at"], "queue_sec" in large["error"], small) == (3, True, 3)
+
+
+def test_the_hint_follows_the_pace_of_runs_within_bounds():
+    def hint(takes):
+        jobs = [job("a", takes=takes)] * 30 + [job("a", at=takes * 29.5, patience=0)]
+        return play(jobs)[-1]["retry_after_sec"]
+
+    assert [hint(takes) for takes in (0.01, 5, 1000)] == [1, pytest.approx(10, abs=1), 60]
+
+
+small = functools.partial(st.integers, 0)
+
+
+@given(st.lists(st.builds(job, st.sampled_from("abc"), small(9), small(9), small(120), small(30)), max_size=20))
+def test_no_mix_passes_a_cap_or_leaves_anything_behind(jobs):
+    assert None not in play(jobs, max_concurrent=3, max_concurrent_per_org=2, max_queued=8, max_queued_per_org=4)
+
+
+def test_a_slot_that_is_granted_as_its_run_is_cancelled_is_not_lost():
+    async def main():
+        queue, run = Queue(lambda: Settings(max_concurrent=1)), Run(RunRequest("a"))
+        queue.admit(run)
+
+        async def wait():
+            async with queue.slot(run, 1, 60):
+                await trio.sleep_forever()
+
+        async with trio.open_nursery() as nursery, queue.slot(run, 1, 60):
+            nursery.start_soon(wait)
+            await wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+        assert (queue.running, queue.waiting, queue.memory_mb) == (0, 0, 0)
+
+    trio.run(main)
+
+
+def test_a_daemon_queues_fairly_and_says_when_it_is_busy():
+    with open_lab(max_concurrent=1, max_queued_per_org=3) as lab:
+        gate, ids, events = Gate(lab), [], []
+        for waiting, org in enumerate("aaaabc"):
+            ids.append(gate.detach({"org_id": org}, input={"mark": org}))
+            eventually(lambda waiting=waiting: (now := lab.client.status()).running and now.queued == waiting)
+        for refused in (gate.run({"org_id": "a"}, detach=True), gate.run(limits={"queue_sec": 0.01})):
+            assert ending(refused) == ("rejected", "busy")
+            assert refused.envelope["retry_after_sec"] >= 1
+            assert refused.envelope["non_retriable"] is False
+        assert lab.client.get_run(ids[-1]).status == "queued"
+        assert lab.client.cancel(ids[-1])
+        assert ending(lab.client.get_run(ids[-1], wait=True)) == ("killed", "cancelled")
+        gate.open()
+        last = lab.client.attach(ids[3], on_event=events.append)
+        assert (data(last), gate.began()) == ("through", "abaaa")
+        assert [event.type for event in events[:2]] == ["queued", "started"]
+        assert last.usage.queued_ms > 0

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import trio
+
+from runnerd import beneath
+from runnerd.skills import content
+from tests.lab import write
+
+FILES = {"SKILL.md": "a", "deep/down/b": "b"}
+
+
+def hash_of(folder, hashes=None):
+    with beneath.held(os.open(folder, beneath.FOLDER)) as fd:
+        return trio.run((hashes or content.ContentHashes()).of, fd)
+
+
+def rewrite_keeping_size_and_date(folder):
+    file = folder / "deep/down/b"
+    found = file.stat()
+    while file.stat().st_ctime_ns == found.st_ctime_ns:  # the kernel's clock ticks coarsely
+        file.write_text("c")
+        os.utime(file, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+CHANGES = {
+    "content": rewrite_keeping_size_and_date,
+    "name": lambda folder: (folder / "deep/down/b").rename(folder / "deep/down/c"),
+    "a new file": lambda folder: write(folder, {"deep/\udcff": ""}),
+    "a link": lambda folder: (folder / "link").symlink_to("SKILL.md"),
+}
+
+
+@pytest.mark.parametrize("others", [0, 100])
+@pytest.mark.parametrize("case", CHANGES)
+def test_any_change_gives_another_hash_even_where_one_is_remembered(tmp_path, monkeypatch, case, others):
+    monkeypatch.setattr(content, "TICK_NS", -(10**9))
+    hashes = content.ContentHashes()
+    before = hash_of(write(tmp_path, FILES | {f"other{n}": "" for n in range(others)}), hashes)
+    CHANGES[case](tmp_path)
+    assert before != hash_of(tmp_path, hashes) == hash_of(tmp_path)
+
+
+def test_a_copy_has_the_same_hash_and_nothing_behind_a_link_or_in_a_pipe_is_read(tmp_path):
+    one, other = write(tmp_path / "one", FILES), write(tmp_path / "other", FILES | {".git/HEAD": "x"})
+    for folder in (one, other):
+        (folder / "out").symlink_to(write(tmp_path / "outside", {"a": "1"}))
+    before = hash_of(one)
+    write(tmp_path / "outside", {"a": "2"})
+    os.mkfifo(other / "pipe")
+    assert hash_of(other) == before
+    assert before.startswith("sha256:")
+
+
+@pytest.mark.parametrize("limit", ["MAX_ENTRIES", "MAX_BYTES"])
+def test_a_hash_of_less_than_everything_says_so(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(content, limit, 1)
+    assert hash_of(write(tmp_path, FILES)).startswith("partial-sha256:")
