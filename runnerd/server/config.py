@@ -41,6 +41,8 @@ def reloaded(old: Config, new: Config) -> tuple[Config, list[str]]:
 
 def _anchored(config: Config, folder: str) -> Config:
     def absolute(path: str) -> str:
+        if "\0" in path:
+            raise ConfigError(f"the path {path!r} has a NUL in it")
         return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
 
     paths = {key: getattr(config, key) for key in _PATHS if getattr(config, key)}

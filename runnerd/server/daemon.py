@@ -16,7 +16,6 @@ from runnerd.contract import rpc
 from runnerd.runs.engine import Engine, open_engine
 from runnerd.runs.site import Site
 from runnerd.runs.watch import GRACE_SEC
-from runnerd.sandbox.profiles import ConfigError
 from runnerd.server import listener, systemd
 from runnerd.server.config import Config, reloaded
 from runnerd.server.connection import Connection
@@ -80,7 +79,7 @@ class Daemon:
         try:
             config, needs_restart = reloaded(self._config, load())
             self._engine.site.reload(config)
-        except ConfigError as error:
+        except Exception as error:  # whatever is wrong with the new files, the runs go on
             log.error("reload_failed", error=str(error), kept="the earlier config and profiles")
             return
         self._config = config
