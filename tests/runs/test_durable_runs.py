@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runnerd import RpcError
+from runnerd.contract import rpc
 from tests.lab import Wire, data, ending, finished
 from tests.runs.gated import Gate
 
@@ -85,9 +86,9 @@ def test_a_plain_runs_result_is_kept_as_it_was_delivered_and_its_events_are_not(
 
 def test_retries_at_the_same_moment_are_one_run(lab, gate, key):
     with Wire(lab) as wire, ThreadPoolExecutor(8) as pool:
+        params = {"skill": gate.skill, "context": gate.context, "idempotency_key": key, "detach": True}
+        wire.sock.sendall(rpc.line(id=1, method="run", params=params) * 20)  # in one piece, so that they overlap
         waiting = [pool.submit(gate.run, idempotency_key=key) for _ in range(8)]
-        for number in range(20):
-            wire.call("run", number, skill=gate.skill, context=gate.context, idempotency_key=key, detach=True)
         ids = {wire.answer()["result"]["run_id"] for _ in range(20)}
         gate.open()
         results = [future.result() for future in waiting]
