@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo setup lint test test-slow test-vm bench lock
+.PHONY: demo setup lint test test-slow test-vm bench soak lock
 
 demo: setup  ## Run a bundled skill in the sandbox
 	$(BIN)/runnerd run word_count text="one sandbox for one run"
@@ -25,6 +25,9 @@ test-slow: setup  ## Tests with big programs, which root installs, and with the 
 
 bench: setup  ## Speed, as ratios within one run; fails if one misses its target
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: setup  ## 20,000 mixed runs and 20 kills of the daemon; fails if a run is lost or repeated, or anything leaks
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 test-vm: setup  ## The units and cgroup limits on real systemd, in an emulated guest; takes root, SUITE and ARGS
 	scripts/guest-vm $(ARGS)

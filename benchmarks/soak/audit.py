@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import trio
 
@@ -30,15 +31,19 @@ async def audit(daemon: Daemon, orders: list[Order], findings: Findings) -> None
             for _ in range(_AT_ONCE):
                 nursery.start_soon(look_up_all, wire, known)
 
-    # Last, so that it also counts what sending every key again has caused.
-    ran = Counter(token for file in daemon.workspaces.glob("*/*/tokens") for token in file.read_text().split())
     for order in orders:
-        findings.require(Rule.ONCE, ran[order.token] <= 1, f"{order} ran {ran[order.token]} times")
-        findings.require(Rule.KEPT, ran[order.token] or not order.began, f"{order} left no token in its workspace")
         if order.result:
             as_expected = ending(order) == order.kind.ending or (ending(order) == INTERRUPTED and order.amid_kills)
             error = order.result["envelope"].get("error")
             findings.require(Rule.ENDING, as_expected, f"{order} ended as {ending(order)}: {error}")
+
+
+def count_tokens(workspaces: Path, orders: list[Order], findings: Findings) -> None:
+    """The skills' own account of how often they ran. It needs no daemon, so it is taken however the soak ended."""
+    ran = Counter(token for file in workspaces.glob("*/*/tokens") for token in file.read_text().split())
+    for order in orders:
+        findings.require(Rule.ONCE, ran[order.token] <= 1, f"{order} ran {ran[order.token]} times")
+        findings.require(Rule.KEPT, ran[order.token] or not order.began, f"{order} left no token in its workspace")
 
 
 def ending(order: Order) -> tuple[str, str | None] | None:
@@ -46,15 +51,15 @@ def ending(order: Order) -> tuple[str, str | None] | None:
 
 
 async def _look_up(wire: Wire, order: Order, findings: Findings) -> None:
-    stored = await _ask(wire, "runs.get", {"run_id": order.run_id, "context": order.context})
+    witness, which = Witness(order, findings), {"run_id": order.run_id, "context": order.context}
+    stored = await _ask(wire, "runs.attach" if order.durable else "runs.get", which, witness.event)
     if "error" in stored and order.amid_kills and not (order.durable or order.result):
         return  # a plain run's first record may lag its first event
-    Witness(order, findings).response(stored)
-    foreign = await _ask(wire, "runs.get", {"run_id": order.run_id, "context": context_of(order.user + 1)})
+    witness.response(stored)
+    foreign = await _ask(wire, "runs.get", which | {"context": context_of(order.user + 1)})
     findings.require(Rule.CALLER, "error" in foreign, f"{order} can be read by another user")
-    if order.keyed and "result" in stored:
-        witness = Witness(order, findings)
-        witness.response(await _ask(wire, "run", order.params(), witness.event))
+    if order.keyed:  # detached, so that a second run of a skill that waits can't hold the audit up
+        witness.response(await _ask(wire, "run", order.params() | {"detach": True}))
 
 
 async def _ask(wire: Wire, method: str, params: Json, on_event: OnEvent | None = None) -> Json:

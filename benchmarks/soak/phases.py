@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from benchmarks.soak import bystanders, processes
-from benchmarks.soak.audit import INTERRUPTED, audit, ending
+from benchmarks.soak.audit import INTERRUPTED, audit, count_tokens, ending
 from benchmarks.soak.caller import Caller
 from benchmarks.soak.daemon import Daemon, Footprint
 from benchmarks.soak.findings import Findings, Rule
@@ -75,6 +75,7 @@ class Soak:
         finally:
             with trio.CancelScope(shield=True):
                 await self._end_daemon(signal.SIGKILL)
+        count_tokens(self._daemon.workspaces, self.orders, self.findings)
 
     async def _phases(self) -> None:
         await self._daemon.start()
