@@ -51,7 +51,7 @@ def findings_of(skills: dict[Place, str]) -> list[Finding]:
     return [
         msgspec.structs.replace(finding, file=printable(os.path.normpath(os.path.join(shown_as, finding.file))))
         for skill, shown_as, of_schemas in zip(loaded, skills.values(), bad_schemas, strict=True)
-        for finding in sorted([*checks.check(skill), *of_schemas])
+        for finding in sorted([*checks.check(skill), *checks.check_steps(skill, loaded), *of_schemas])
     ]
 
 

@@ -186,7 +186,7 @@ def _explain(found: Explanation, *, whole: bool) -> Exit:
         print_json(found if whole else found.envelope)
         return Exit.USAGE if found.rejected else Exit.OK
     sections = {
-        "profile": [f"{found.profile}, with the {found.launcher} launcher"],
+        "profile": [f"{found.profile}, with the {found.launcher} launcher" if found.launcher else str(found.profile)],
         "command": [" ".join(found.command)],
         "limits": [f"{key:10} {value:.10g}" for key, value in found.limits.items()],
         "mounts": found.mounts,

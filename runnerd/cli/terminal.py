@@ -66,26 +66,34 @@ class EventPrinter:
     def __init__(self, file: TextIO | None = None) -> None:
         self._file = file or sys.stderr
         self._live = self._file.isatty() and os.environ.get("TERM") != "dumb"
-        self._status = ""
+        self._status = self._label = ""
         self._hosts: set[tuple[str | None, int | None]] = set()
         self._mid_line = False
 
     def show(self, event: Event) -> None:
+        label = f"[{one_line(event.step)}] " if event.step else ""
         if event.text:
-            self.text(event.text)
+            self.text(event.text, label)
         elif event.type == "progress":
-            self._progress(one_line(event.message or ""), event.fraction)
+            self._progress(label + one_line(event.message or ""), event.fraction)
         elif event.type == "network" and (event.host, event.port) not in self._hosts:
             self._hosts.add((event.host, event.port))
             verdict = "allowed" if event.allowed else "refused"
             self._write(f"{self._line_break()}network: {one_line(event.host or '')}:{event.port} {verdict}\n")
         elif event.type == "queued":
             self._progress("waiting for a free slot", None)
+        elif event.type == "started" and label:
+            self._progress(f"{label}started", None)
         elif event.type == "started":
             self.finish()
 
-    def text(self, text: str) -> None:
+    def text(self, text: str, label: str = "") -> None:
         text = harmless(text)
+        if label != self._label:
+            self._label = label
+            self._write(self._line_break())
+        if label:
+            text = "".join(label + line for line in text.splitlines(keepends=True))[len(label) * self._mid_line :]
         self._mid_line = not text.endswith("\n") if text else self._mid_line
         self._write(text)
 

@@ -8,6 +8,7 @@ import anyio
 
 from runnerd.client.connections import Address, Connections, receive
 from runnerd.client.exchange import Context, Exchange, OnEvent, RunOptions
+from runnerd.client.host_skills import Asked, HostSkills
 from runnerd.contract.messages import (
     Cancelled,
     Chunk,
@@ -37,6 +38,8 @@ class AsyncRunStream:
     def __init__(self, connections: Connections, exchange: Exchange) -> None:
         self._connections = connections
         self._exchange = exchange
+        self._sending = anyio.Lock(fast_acquire=True)
+        self._serving = anyio.create_task_group() if exchange.host_skills else None
 
     async def __aenter__(self) -> Self:
         self._sock = self._connections.take()
@@ -46,25 +49,43 @@ class AsyncRunStream:
         except BaseException:
             self._sock.close()
             raise
+        if self._serving:
+            await self._serving.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._exchange.answered and self._exchange.reusable:
-            self._connections.give_back(self._sock)
-        else:
-            self._sock.close()
+        try:
+            if self._serving:
+                self._serving.cancel_scope.cancel()
+                await self._serving.__aexit__(None, None, None)  # the block's own exception stays out of a group
+        finally:
+            if self._exchange.answered and self._exchange.reusable:
+                self._connections.give_back(self._sock)
+            else:
+                self._sock.close()
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return self
 
     async def __anext__(self) -> Event:
-        while not self._exchange.events:
-            if self._exchange.answered:
-                raise StopAsyncIteration
-            await anyio.wait_readable(self._sock)
-            with suppress(BlockingIOError):
-                self._exchange.feed(receive(self._sock))
-        return self._exchange.events.popleft()
+        while self._exchange.events or not self._exchange.answered:
+            if not self._exchange.events:
+                await anyio.wait_readable(self._sock)
+                with suppress(BlockingIOError):
+                    self._exchange.feed(receive(self._sock))
+            elif isinstance(event := self._exchange.events.popleft(), Event):
+                return event
+            elif self._serving and not self._exchange.answered:
+                self._serving.start_soon(self._serve, event)
+        raise StopAsyncIteration
+
+    async def _serve(self, asked: Asked) -> None:
+        try:
+            value = asked.start(self._exchange.host_skills)
+            line = asked.answer(await value if isinstance(value, Awaitable) else value)
+        except Exception as error:
+            line = asked.failure(error)
+        await self._send(line)
 
     @property
     def run_id(self) -> str | None:
@@ -81,12 +102,13 @@ class AsyncRunStream:
 
     async def _send(self, line: bytes) -> None:
         rest = memoryview(line)
-        with suppress(ConnectionError):  # reading will find out why
-            while rest:
-                try:
-                    rest = rest[self._sock.send(rest) :]
-                except BlockingIOError:
-                    await anyio.wait_writable(self._sock)
+        async with self._sending:
+            with suppress(ConnectionError):  # reading will find out why
+                while rest:
+                    try:
+                        rest = rest[self._sock.send(rest) :]
+                    except BlockingIOError:
+                        await anyio.wait_writable(self._sock)
 
 
 class AsyncClient:
@@ -142,12 +164,13 @@ class AsyncClient:
         *,
         after_seq: int = 0,
         follow: bool = True,
+        host_skills: HostSkills | None = None,
         on_event: OnEvent = None,
         context: Context | None = None,
     ) -> RunResult | Pending:
         """Replay a run's events, and follow it to its result. Leaving early doesn't cancel it."""
         params = {"run_id": run_id, "after_seq": after_seq, "follow": follow, "context": context}
-        return await self._call(RunResult, "runs.attach", params, on_event)
+        return await self._call(RunResult, "runs.attach", params | {"host_skills": host_skills}, on_event)
 
     async def list_runs(
         self,

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from runnerd.client.connections import Address, Connections, receive
 from runnerd.client.exchange import Context, Exchange, OnEvent, RunOptions
+from runnerd.client.host_skills import Asked, HostSkills
 from runnerd.contract.messages import (
     Cancelled,
     Chunk,
@@ -55,11 +56,22 @@ class RunStream:
         return self
 
     def __next__(self) -> Event:
-        while not self._exchange.events:
-            if self._exchange.answered:
-                raise StopIteration
-            self._exchange.feed(receive(self._sock))
-        return self._exchange.events.popleft()
+        while self._exchange.events or not self._exchange.answered:
+            if not self._exchange.events:
+                self._exchange.feed(receive(self._sock))
+            elif isinstance(event := self._exchange.events.popleft(), Event):
+                return event
+            elif not self._exchange.answered:
+                self._serve(event)
+        raise StopIteration
+
+    def _serve(self, asked: Asked) -> None:
+        """On the caller's own thread, where its database session is."""
+        try:
+            line = asked.answer(asked.start(self._exchange.host_skills))
+        except Exception as error:
+            line = asked.failure(error)
+        self._send(line)
 
     @property
     def run_id(self) -> str | None:
@@ -132,12 +144,13 @@ class Client:
         *,
         after_seq: int = 0,
         follow: bool = True,
+        host_skills: HostSkills | None = None,
         on_event: OnEvent = None,
         context: Context | None = None,
     ) -> RunResult | Pending:
         """Replay a run's events, and follow it to its result. Leaving early doesn't cancel it."""
         params = {"run_id": run_id, "after_seq": after_seq, "follow": follow, "context": context}
-        return self._call(RunResult, "runs.attach", params, on_event)
+        return self._call(RunResult, "runs.attach", params | {"host_skills": host_skills}, on_event)
 
     def list_runs(
         self,

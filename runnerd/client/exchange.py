@@ -1,23 +1,16 @@
 """One call and its answers as bytes, with no I/O: what the two clients have in common."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence, Set
-from datetime import date, time
-from enum import Enum
-from numbers import Number
-from types import NoneType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, cast
-from uuid import UUID
 
 import msgspec
 
 from runnerd.client.connections import DaemonUnavailable
+from runnerd.client.host_skills import Asked, HostSkills
+from runnerd.client.sendable import plain, sendable_context
 from runnerd.contract import rpc
-from runnerd.contract.context import HOST_ONLY
-from runnerd.contract.messages import Event, Json, LauncherName, Pending, RunResult
-
-_DATA = (str, Number, NoneType, Mapping, list, tuple, Set, date, time, UUID, Enum, os.PathLike)
+from runnerd.contract.messages import Event, HostCall, Json, LauncherName, Pending, RunResult
 
 Context = Mapping[str, Any]
 OnEvent = Callable[[Event], object] | None
@@ -40,6 +33,9 @@ class RunOptions(TypedDict, total=False):
     launcher: LauncherName | None
     idempotency_key: str | None
     traceparent: str | None
+    budget_key: str | None
+    host_skills: HostSkills | None
+    callee_configs: Mapping[str, Mapping[str, Any]] | None
 
 
 class Exchange:
@@ -50,10 +46,13 @@ class Exchange:
         given = {key: value for key, value in params.items() if value is not None}
         if "context" in given:
             given["context"] = sendable_context(given["context"])
-        self.request = rpc.line(id=self._ID, method=method, params=_plain(given))
+        self.host_skills: HostSkills = given.pop("host_skills", {})
+        if self.host_skills:
+            given["host_skills"] = list(self.host_skills)
+        self.request = rpc.line(id=self._ID, method=method, params=plain(given))
         if len(self.request) > rpc.MAX_LINE:
             raise rpc.RpcError(rpc.INVALID_REQUEST, "The request is larger than 16 MiB. Pass large data as a file.")
-        self.events: deque[Event] = deque()
+        self.events: deque[Event | Asked] = deque()
         self.run_id: str | None = None
         self.answered = False
         self.reusable = True
@@ -75,6 +74,9 @@ class Exchange:
         if message.get("method") == "event":
             self.events.append(event := msgspec.convert(message["params"], Event))
             self.run_id = event.run_id
+        elif message.get("method") == "call_skill":
+            self.events.append(Asked(message["id"], msgspec.convert(message["params"], HostCall)))
+            self.reusable = False  # its answer may still be on the way when the run is over
         elif "method" not in message and message.get("id") != self._CANCEL_ID:
             self._answer, self.answered = message, True
             self.reusable &= message.get("id") == self._ID
@@ -95,29 +97,3 @@ class Exchange:
         if shape is RunResult and "envelope" not in result:  # only where the caller asked not to wait
             return cast(_T, msgspec.convert(result, Pending))
         return msgspec.convert(result, shape)
-
-
-def sendable_context(context: Mapping[str, Any]) -> Json:
-    """A host's own dict, without its live objects and its internal keys but `_llm_conn`."""
-    sendable: Json = _data_in({key: value for key, value in context.items() if key not in HOST_ONLY})
-    return sendable | ({"_llm_conn": _data_in(context["_llm_conn"])} if "_llm_conn" in context else {})
-
-
-def _data_in(value: Any) -> Any:
-    """An object that isn't plain data may be a connection or hold a secret. It is left out, and nothing beside it."""
-    if isinstance(value, Mapping):
-        return {k: _data_in(v) for k, v in value.items() if not str(k).startswith("_") and isinstance(v, _DATA)}
-    if isinstance(value, list | tuple | Set):
-        return [_data_in(item) for item in value]
-    return value if isinstance(value, _DATA) else None
-
-
-def _plain(value: Any) -> Any:
-    def convert(unknown: Any) -> Any:
-        if isinstance(unknown, os.PathLike):
-            return os.fsdecode(unknown)
-        if isinstance(unknown, Mapping):
-            return dict(unknown)
-        raise TypeError(f"a value of type {type(unknown).__name__} can't be sent as JSON")
-
-    return msgspec.to_builtins(value, enc_hook=convert, str_keys=True)

@@ -10,6 +10,7 @@ _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Count = Annotated[int, Meta(gt=0, le=2**31)]
 _Days = Annotated[float, Meta(ge=0, le=1e6)]
 _Path = Annotated[str, Meta(max_length=4096)]
+_Names = Annotated[list[Name], Meta(max_length=1024)]
 _Offset = Annotated[int, Meta(ge=0, le=2**62)]
 
 MAX_CHUNK = 8 * 2**20  # in base64 it still fits a line
@@ -52,6 +53,9 @@ class RunRequest(Params, frozen=True):
     detach: bool = False
     idempotency_key: Name | None = None
     traceparent: str | None = None
+    budget_key: Name | None = None
+    host_skills: _Names = []
+    callee_configs: dict[str, Json] = {}
 
 
 class CancelRequest(Params, frozen=True):
@@ -69,6 +73,7 @@ class AttachRun(Params, frozen=True):
     run_id: Name
     after_seq: _Offset = 0
     follow: bool = True
+    host_skills: _Names = []
     context: Json | None = None
 
 
@@ -144,6 +149,18 @@ class Event(Struct, frozen=True, omit_defaults=True):
     host: str | None = None
     port: int | None = None
     allowed: bool | None = None
+    step: str | None = None  # of a callee's event: its alias in a chain or else its name, after those of its callers
+
+
+class HostCall(Struct, frozen=True):
+    """The daemon asks its client to serve one of its `host_skills`. `id` and `run_id` are the root run's."""
+
+    id: int | float | str | None
+    run_id: str
+    skill: str
+    input: Json
+    context: Json
+    caller: str
 
 
 class Artifact(Struct, frozen=True):

@@ -32,6 +32,7 @@ REASONS: dict[str, tuple[RunStatus, ErrorType]] = {
     "forbidden": ("rejected", "config"),
     "sandbox_unavailable": ("rejected", "config"),
     "busy": ("rejected", "runtime"),
+    "failure_budget": ("rejected", "runtime"),
 }
 
 

@@ -25,7 +25,7 @@ METHODS: dict[str, tuple[Any, ...]] = {
     "workspace.write": (m.WriteFile, m.Written),
     "workspace.remove": (m.RemoveFile, m.Removed),
 }
-FROM_THE_DAEMON: dict[str, tuple[Any, ...]] = {"event": (m.Event,)}
+FROM_THE_DAEMON: dict[str, tuple[Any, ...]] = {"event": (m.Event,), "call_skill": (m.HostCall, m.Json)}
 
 
 def protocol_schema() -> m.Json:

@@ -14,6 +14,11 @@ class Secrets:
         plain = {value.strip() for value in values if len(value.strip()) >= MIN_LENGTH}
         self._texts = sorted(plain | {json.dumps(value)[1:-1] for value in plain})
 
+    def __or__(self, other: "Secrets") -> "Secrets":
+        both = Secrets()
+        both._texts = sorted({*self._texts, *other._texts})
+        return both
+
     def in_text(self, text: str) -> str:
         return MaskedStream(self).feed(text, final=True)
 

@@ -101,6 +101,18 @@ class Rule:
         example = Target(f"_any.{self.host}" if self.subdomains else self.host, self.port or _WEB_PORTS[0])
         return any(rule.covers(example) for rule in rules)
 
+    def shared_with(self, other: "Rule") -> "Rule | None":
+        """What both cover."""
+        if self.is_private or other.is_private:  # with its port it grants more than it covers; see Grants.reachable
+            return self if self == other else None
+        ports = set((self.port,) if self.port else _WEB_PORTS) & set((other.port,) if other.port else _WEB_PORTS)
+        for narrow, wide in ((self, other), (other, self)):
+            same = (narrow.host, narrow.subdomains) == (wide.host, wide.subdomains)
+            below = wide.subdomains and isinstance(narrow.host, str) and narrow.host.endswith(f".{wide.host}")
+            if ports and (same or below):
+                return Rule(narrow.host, self.port or other.port, narrow.subdomains)
+        return None
+
     def __str__(self) -> str:
         host = f"[{self.host}]" if isinstance(self.host, IPv6Address) else str(self.host)
         return f"{'*.' * self.subdomains}{host}{f':{self.port}' if self.port else ''}"

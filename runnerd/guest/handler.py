@@ -1,7 +1,4 @@
-"""Runs `execute` of a skill's handler.py, and tells the daemon what came of it.
-
-Each message on the channel is one line: a word, a space and a JSON value.
-"""
+"""Runs `execute` of a skill's handler.py, and tells the daemon what came of it."""
 
 from __future__ import annotations
 
@@ -27,41 +24,9 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from . import layout, packets, values
+from .channel import Channel
 
 _FILE = io.IOBase.__bases__[0]  # the same files, without the slow check of an abstract class
-
-
-class _Channel:
-    def __init__(self, sock: packets.Socket) -> None:
-        self._sock = sock
-        self._lock = threading.Lock()
-
-    def send(self, word: str, value: Any) -> None:
-        line = f"{word} {values.to_json(value)}\n".encode(errors="replace")
-        with self._lock:
-            self._sock.sendall(line)
-
-    def progress(self, message: object, fraction: float | None = None) -> _Done:
-        self.send("progress", [str(message), None if fraction is None else float(fraction)])
-        return _Done()
-
-    def abort_signal(self) -> asyncio.Event:
-        """Set by a message, not by SIGTERM: a pool's forked workers would inherit that handler."""
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-
-        def abort() -> None:
-            loop.remove_reader(self._sock.fileno())
-            event.set()
-
-        loop.add_reader(self._sock.fileno(), abort)
-        return event
-
-
-class _Done:
-    """Lets an author write `progress(…)` or `await progress(…)`."""
-
-    def __await__(self) -> Any:
-        return iter(())
 
 
 class _BadHandler(Exception):
@@ -69,7 +34,7 @@ class _BadHandler(Exception):
 
 
 def main(job: dict[str, Any], sock: packets.Socket) -> NoReturn:
-    channel, pid = _Channel(sock), os.getpid()
+    channel, pid = Channel(sock), os.getpid()
     exit_code = 1
     try:
         word, value, exit_code = _run(job, channel)
@@ -119,7 +84,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _run(job: dict[str, Any], channel: _Channel) -> tuple[str, Any, int]:
+def _run(job: dict[str, Any], channel: Channel) -> tuple[str, Any, int]:
     loop = _event_loop()
     try:
         with open(layout.STDIN, "rb", buffering=0) as one, open(layout.CONTEXT, "rb", buffering=0) as other:
@@ -150,8 +115,8 @@ def _load(path: str) -> ModuleType:
     return module
 
 
-async def _call(module: ModuleType, input_data: Any, context: dict[str, Any], channel: _Channel) -> Any:
-    context.update(progress=channel.progress, abort_signal=channel.abort_signal())
+async def _call(module: ModuleType, input_data: Any, context: dict[str, Any], channel: Channel) -> Any:
+    context.update(channel.live_objects())
     expected = "handler.py needs `async def execute(input_data, runtime_context)`"
     if not callable(getattr(module, "execute", None)):
         raise _BadHandler(f"{expected}, and has no such function.")

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from runnerd.contract import environment
 from runnerd.contract.context import member_object
@@ -13,7 +14,8 @@ from runnerd.egress.exits import Network
 from runnerd.egress.gateway import ModelAccess
 from runnerd.egress.inference import Model
 from runnerd.egress.rules import Grants, Rule
-from runnerd.sandbox.profiles import Limits, Profile
+from runnerd.runs.inheritance import Caller
+from runnerd.sandbox.profiles import Limits, LlmAccess, Profile
 from runnerd.skills.skill import Skill
 
 MAX_HOSTS = 64
@@ -25,14 +27,29 @@ class Access:
     network: Network | None  # None: not even a proxy to say no
     variables: dict[str, str]
     warnings: list[str]
+    llm: LlmAccess
 
 
-def access(request: RunRequest, tenants: list[str] | None, skill: Skill, profile: Profile, limits: Limits) -> Access:
+def access(
+    request: RunRequest,
+    tenants: list[str] | None,
+    skill: Skill,
+    profile: Profile,
+    limits: Limits,
+    caller: Caller | None = None,
+) -> Access:
     warnings: list[str] = []
-    grants = Grants(tuple(_rules(request.allow_hosts, tenants, skill.hosts, profile, warnings)))
-    variables = environment.llm_variables(request.context) if skill.llm and profile.llm != "none" else {}
+    rules = _rules(request.allow_hosts, tenants, skill.hosts, profile, warnings)
+    llm = profile.llm if skill.llm else "none"
+    if caller:
+        rules, wished = caller.shares(rules), rules
+        if lacking := [str(rule) for rule in wished if not rule.within(rules)]:
+            warnings.append(f"Not granted, because its caller lacks them: {', '.join(lacking)}.")
+        llm = min(llm, caller.llm, key=get_args(LlmAccess).index)
+    grants = Grants(tuple(rules))
+    variables = environment.llm_variables(request.context) if llm != "none" else {}
     model = None
-    if variables and profile.llm == "gateway":
+    if variables and llm == "gateway":
         variables = {name: value for name, value in variables.items() if name in _TOLD}
         if found := Model.of(member_object(request.context, "_llm_conn")):
             model = ModelAccess(found, limits.llm_calls, limits.llm_tokens, f"run-{secrets.token_hex(16)}")
@@ -42,8 +59,8 @@ def access(request: RunRequest, tenants: list[str] | None, skill: Skill, profile
     elif variables and (found := Model.of(member_object(request.context, "_llm_conn"))):
         grants = Grants(grants.rules, frozenset({found.url.target}))  # with the real key, it calls the endpoint itself
     if profile.network.grants == "none" and not model and not grants.vouched:
-        return Access(None, variables, warnings)
-    return Access(Network(grants, model, asker=skill.place.path), exits.VARIABLES | variables, warnings)
+        return Access(None, variables, warnings, llm)
+    return Access(Network(grants, model, asker=skill.place.path), exits.VARIABLES | variables, warnings, llm)
 
 
 def _rules(

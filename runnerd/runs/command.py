@@ -35,6 +35,8 @@ def open_skill(skill: Skill) -> int:
 
 def script_of(decision: Decision, folder: int, account: ownership.Account | None) -> Script:
     skill, asked = decision.skill, decision.request.script
+    if decision.runs_chain:
+        return Script(skill.place.file, [])  # which is never started
     path = asked or (HANDLER if decision.runs_handler else skill.entry)
     if path is None:
         message = f"'{skill.name}' is instructions: name one of its files as `script`. {_choices(folder)}"

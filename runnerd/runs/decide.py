@@ -6,14 +6,17 @@ from dataclasses import dataclass
 
 import msgspec
 
-from runnerd.contract import caller, environment
 from runnerd.contract import context as contexts
+from runnerd.contract import environment
+from runnerd.contract.caller import traceparent
 from runnerd.contract.messages import AskedLimits, Json, LauncherName, Params, RunRequest
 from runnerd.contract.outcome import Rejected
 from runnerd.contract.secrets import Secrets
 from runnerd.egress.exits import Network
+from runnerd.egress.rules import Rule
 from runnerd.runs.access import access
-from runnerd.sandbox.profiles import Limits, Profile
+from runnerd.runs.inheritance import Caller, with_own_configs
+from runnerd.sandbox.profiles import Limits, LlmAccess, Profile
 from runnerd.sandbox.workspaces import Workspace, Workspaces
 from runnerd.skills.skill import Skill
 from runnerd.skills.tools import SCRIPT_CALL
@@ -30,6 +33,7 @@ class Decision:
     context: Json
     variables: dict[str, str]
     network: Network | None
+    llm: LlmAccess
     secrets: Secrets
     workspace: Workspace | None
     profile: Profile
@@ -38,8 +42,16 @@ class Decision:
     warnings: list[str]
 
     @property
+    def hosts(self) -> tuple[Rule, ...]:
+        return self.network.grants.rules if self.network else ()
+
+    @property
     def runs_handler(self) -> bool:
         return self.skill.kind == "handler" and self.request.script is None
+
+    @property
+    def runs_chain(self) -> bool:
+        return self.skill.kind == "chain" and self.request.script is None
 
 
 class _TenantsWishes(Params, frozen=True):
@@ -50,7 +62,14 @@ class _TenantsWishes(Params, frozen=True):
     allow_hosts: list[str] | None = None
 
 
-def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], workspaces: Workspaces) -> Decision:
+def decide(
+    request: RunRequest,
+    skill: Skill,
+    profiles: Mapping[str, Profile],
+    workspaces: Workspaces,
+    caller: Caller | None = None,
+) -> Decision:
+    request = with_own_configs(request, skill) if caller else request
     context = contexts.skill_context(request.context)
     if skill.team_roles is not None and context["team_role"] not in skill.team_roles:
         allowed = ", ".join(skill.team_roles) or "nobody"
@@ -61,15 +80,17 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
     input_data, input_warnings = contexts.skill_input(request.input)
     environment.check_command(request.args, request.env)
     tenant = _tenants_wishes(context)
-    profile, profile_warnings = _profile(request, tenant, skill, profiles)
+    profile, profile_warnings = _profile(request, tenant, skill, profiles, caller)
     limits, limit_warnings = profile.grant([skill.limits, tenant.limits or AskedLimits(), request.limits])
-    reach = access(request, tenant.allow_hosts, skill, profile, limits)
+    if caller:
+        limits, limit_warnings = caller.narrowed(limits, skill)
+    reach = access(request, tenant.allow_hosts, skill, profile, limits, caller)
     if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
         input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
     declared = _declared_variables(request, skill, context)
     secrets = _secrets(request, context, reach.variables, declared)
     context.pop("traceparent", None)
-    if trace := caller.traceparent(request):
+    if trace := traceparent(request):
         context["traceparent"] = declared["TRACEPARENT"] = trace
     elif request.traceparent or request.context.get("traceparent"):
         input_warnings.append("The traceparent was ignored: it is not in the form of W3C Trace Context.")
@@ -80,7 +101,8 @@ def decide(request: RunRequest, skill: Skill, profiles: Mapping[str, Profile], w
         context,
         variables=reach.variables | declared | request.env,
         network=reach.network,
-        secrets=secrets,
+        llm=reach.llm,
+        secrets=secrets | caller.secrets if caller else secrets,
         workspace=workspaces.locate(request.context),
         profile=profile,
         limits=limits,
@@ -131,8 +153,10 @@ def _tenants_wishes(context: Json) -> _TenantsWishes:
 
 
 def _profile(
-    request: RunRequest, tenant: _TenantsWishes, skill: Skill, profiles: Mapping[str, Profile]
+    request: RunRequest, tenant: _TenantsWishes, skill: Skill, profiles: Mapping[str, Profile], caller: Caller | None
 ) -> tuple[Profile, list[str]]:
+    if caller and (request.profile or tenant.profile or skill.profile in (None, caller.profile.name)):
+        return caller.profile, []
     if request.profile:
         if request.profile not in profiles:
             raise Rejected("invalid_input", f"There is no profile '{request.profile}', only: {', '.join(profiles)}.")

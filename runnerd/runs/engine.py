@@ -1,8 +1,9 @@
-"""A run's life: admit, find, prepare, queue, stage, launch, watch, judge. Whatever happens, it ends in one result."""
+"""Takes runs in and sees them out. Whatever happens on its course, each ends in one result, record and log line."""
 
 import weakref
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from functools import partial
 
 import msgspec
 import structlog
@@ -10,11 +11,12 @@ import trio
 
 from runnerd.contract import caller, rpc
 from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunRecord, RunRequest, RunResult
-from runnerd.contract.outcome import Outcome, Rejected, failure
+from runnerd.contract.outcome import Outcome, Rejected
 from runnerd.contract.version import PROTOCOL, __version__
-from runnerd.runs import cures, verdict
 from runnerd.runs.builds.environments import Environments
-from runnerd.runs.execute import execute
+from runnerd.runs.calls import Descent
+from runnerd.runs.course import Course
+from runnerd.runs.failure_budget import FailureBudget
 from runnerd.runs.ledger import Known, Ledger
 from runnerd.runs.prepare import Preparer
 from runnerd.runs.queue import Queue
@@ -22,7 +24,6 @@ from runnerd.runs.recorder import Entry
 from runnerd.runs.run import Run
 from runnerd.runs.schemas import Schemas
 from runnerd.runs.site import Site
-from runnerd.runs.stage import stage
 from runnerd.sandbox.launchers import Launchers
 from runnerd.store.store import Store
 
@@ -45,6 +46,8 @@ class Engine:
         self.observers: list[Callable[[RunRecord], None]] = []
         self.draining = False
         self._nursery = nursery
+        budget = FailureBudget(lambda: site.settings)
+        self._course = Course(site, self.queue, self.preparer, self.schemas, self.launchers, budget, self._run_callee)
         self._key_locks: weakref.WeakValueDictionary[object, trio.Lock] = weakref.WeakValueDictionary()
 
     def status(self) -> DaemonStatus:
@@ -107,47 +110,22 @@ class Engine:
         return entry
 
     async def _carry_out(self, entry: Entry) -> RunResult:
-        run = entry.run
         try:
-            outcome = await self._live(entry)
-        except Rejected as rejection:
-            outcome = rejection.outcome
-        except Exception as error:  # out of descriptors, a full disk, a bug: it costs this run and no other
-            log.exception("run_broke", run_id=run.id)
-            cause = f"{type(error).__name__}: {error}"
-            outcome = (
-                failure("interrupted", f"runnerd failed while the skill ran ({cause}). Its log has more.")
-                if run.launcher
-                else failure("sandbox_unavailable", f"The run could not be set up ({cause}).", error_type="runtime")
-            )
+            outcome = await self._course.outcome(entry.run, None, partial(self.ledger.recorder.note, entry))
         finally:
-            self.queue.dismiss(run)
+            self.queue.dismiss(entry.run)
         return await self._close(entry, outcome, admitted=True)
 
-    async def _live(self, entry: Entry) -> Outcome:
-        run = entry.run
-        async with AsyncExitStack() as held:
-            with run.before_launch:
-                skill = await self.site.catalogue.find(run.request.skill, run.request.context)
-                run.skill = skill.name
-                run.warnings += skill.warnings
-                prepared = await self.preparer.prepare(run.request, skill)
-                decision, limits = prepared.decision, prepared.decision.limits
-                run.skill_hash, run.environments = prepared.skill_hash, list(prepared.environments.values())
-                run.profile, run.secrets = decision.profile.name, decision.secrets
-                run.warnings += decision.warnings
-                await self.preparer.build(prepared, run.progress)
-                await held.enter_async_context(self.queue.slot(run, limits.memory_mb, limits.queue_sec))
-                run.status, run.workspace_dir = "running", decision.workspace.path if decision.workspace else None
-                self.ledger.recorder.note(entry)
-                staged = await stage(prepared, self.site, held.enter_context(ExitStack()))
-                run.warnings += staged.warnings
-            if run.stop_reason:
-                return verdict.stopped(run.stop_reason)
-            outcome = await execute(run, staged, self.launchers, self.site.dialer)
-        if outcome.status == "ok" and skill.output_schema is not None and not decision.request.script:
-            return await self.schemas.check_output(skill.output_schema, outcome)
-        return cures.with_cure(outcome, run.stderr)
+    async def _run_callee(self, run: Run, descent: Descent) -> RunResult:
+        """Its root was admitted for it, also where the daemon has begun to drain since."""
+        entry = self.ledger.enter(run)
+        self.active.add(run)
+        try:
+            await self.ledger.record(entry)
+        except Rejected as rejection:
+            return await self._close(entry, rejection.outcome, admitted=False)
+        outcome = await self._course.outcome(run, descent, partial(self.ledger.recorder.note, entry))
+        return await self._close(entry, outcome, admitted=True)
 
     async def _close(self, entry: Entry, outcome: Outcome, *, admitted: bool) -> RunResult:
         record, result = await self.ledger.close(entry, outcome, admitted=admitted)
@@ -178,6 +156,8 @@ async def open_engine(site: Site, store: Store, *, one_off: bool = False) -> Asy
 def _log(record: RunRecord, result: RunResult) -> None:
     """Who ran what and how it went. Nothing that the skill said: that may hold a tenant's data or a secret."""
     more = {key: record.caller[key] for key in _LOGGED if key in record.caller}
+    if record.parent_id:
+        more["parent_id"] = record.parent_id
     if record.traceparent:
         more["traceparent"] = record.traceparent
     if record.reason == "sandbox_unavailable":

@@ -4,16 +4,19 @@ from runnerd.contract.messages import Artifact
 from runnerd.contract.outcome import Outcome
 from runnerd.egress.dialer import Dialer
 from runnerd.runs import verdict
+from runnerd.runs.calls import Calls
 from runnerd.runs.run import Run
 from runnerd.runs.watch import Staged, Watch
 from runnerd.sandbox import survey
 from runnerd.sandbox.launchers import Launchers
 
 
-async def execute(run: Run, staged: Staged, launchers: Launchers, dialer: Dialer) -> Outcome:
+async def execute(
+    run: Run, staged: Staged, launchers: Launchers, dialer: Dialer, calls: Calls | None = None
+) -> Outcome:
     """The envelope is as the skill gave it: its secrets are not masked yet."""
     async with launchers.launch(staged.plan) as (run.launcher, sandbox):
-        evidence = await Watch(run, staged, sandbox, dialer).until_gone()
+        evidence = await Watch(run, staged, sandbox, dialer, calls).until_gone()
 
     disk_passed = False
     if disk := staged.disk:

@@ -14,8 +14,17 @@ async def explain(engine: Engine, request: RunRequest) -> Explanation:
     """Runs and builds nothing, but makes the workspace if it is new. Gives variables' names, and never their values."""
     try:
         skill = await engine.site.catalogue.find(request.skill, request.context)
-        prepared = await engine.preparer.prepare(request, skill)
+        prepared = await engine.preparer.prepare(request, skill, host_skills=request.host_skills)
         decision = prepared.decision
+        hosts = [str(rule) for rule in decision.hosts]
+        if decision.runs_chain:  # it has no sandbox, but its steps get no more than this
+            return Explanation(
+                profile=decision.profile.name,
+                command=[step.skill for step in skill.steps],
+                limits=msgspec.structs.asdict(decision.limits),
+                hosts=hosts,
+                warnings=[printable(warning) for warning in (*skill.warnings, *decision.warnings)],
+            )
         with ExitStack() as descriptors:
             staged = await stage(prepared, engine.site, descriptors)
     except Rejected as rejection:
@@ -27,7 +36,7 @@ async def explain(engine: Engine, request: RunRequest) -> Explanation:
         command=[printable(word) for word in plan.job.argv or [plan.system.python, plan.job.handler]],
         limits=msgspec.structs.asdict(plan.limits),
         mounts=[printable(str(mount)) for mount in (*plan.system.mounts, *plan.mounts)],
-        hosts=[str(rule) for rule in decision.network.grants.rules] if decision.network else [],
+        hosts=hosts,
         variables=sorted(plan.job.env),
         warnings=[printable(warning) for warning in (*skill.warnings, *decision.warnings, *staged.warnings)],
     )

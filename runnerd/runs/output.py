@@ -3,7 +3,7 @@
 import codecs
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,6 +14,7 @@ TAIL = 64 * 1024
 _MAX_MESSAGE = 4000
 # Internal keys are stripped only later, so a line may be longer than its envelope.
 _MAX_LINE = 2 * envelope.MAX_BYTES
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
 class Tail:
@@ -66,6 +67,19 @@ class Progress(msgspec.Struct, frozen=True, array_like=True):
     fraction: float | None
 
 
+class Call(msgspec.Struct, frozen=True):
+    number: int
+    name: Any
+    input: Any
+    size: int
+
+
+class Forget(msgspec.Struct, frozen=True):
+    """The handler no longer waits for that call."""
+
+    number: int
+
+
 class Fault(msgspec.Struct, frozen=True):
     reason: Literal["exception", "exit_code", "bad_result", "memory"]
     text: str
@@ -85,24 +99,29 @@ class Channel:
         self.ending: Returned | Fault | None = None
         self.overflowed = False
 
-    def feed(self, data: bytes) -> Iterator[Progress]:
+    def feed(self, data: bytes) -> Iterator[Progress | Call | Forget]:
         *ends, rest = data.split(b"\n")
         for end in ends:
             line, self._line = bytes(self._line) + end, bytearray()
-            if self.ending is None and not self.overflowed and (progress := self._read(line)):
-                yield progress
+            if self.ending is None and not self.overflowed and (said := self._read(line)):
+                yield said
         if len(self._line) + len(rest) > _MAX_LINE:
             self.overflowed = True
         else:
             self._line += rest
 
-    def _read(self, line: bytes) -> Progress | None:
+    def _read(self, line: bytes) -> Progress | Call | Forget | None:
         word, _, text = line.partition(b" ")
         try:
             if word == b"progress":
                 progress = msgspec.convert(envelope.read_value(text), Progress)
                 fraction = None if progress.fraction is None else min(max(progress.fraction, 0.0), 1.0)
                 return Progress(self._cut(progress.message), fraction)
+            if word == b"call":
+                number, name, input_data = msgspec.convert(envelope.read_value(text), tuple[_Number, Any, Any])
+                return Call(number, name, input_data, len(line))
+            if word == b"forget":
+                return Forget(msgspec.json.decode(text, type=_Number))
             if word == b"fault":
                 fault = msgspec.convert(envelope.read_value(text), Fault)
                 self.ending = Fault(fault.reason, self._cut(fault.text), fault.author)

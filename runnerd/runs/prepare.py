@@ -1,5 +1,6 @@
 """All that comes before the queue: the skill is found, the request checked, and its packages built."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import trio
@@ -11,6 +12,7 @@ from runnerd.runs import command
 from runnerd.runs.builds.environments import Environments, Progress
 from runnerd.runs.builds.recipes import NodeSet, PackageSet, PythonSet
 from runnerd.runs.decide import Decision, decide
+from runnerd.runs.inheritance import Caller
 from runnerd.runs.schemas import Schemas
 from runnerd.runs.site import Site
 from runnerd.sandbox.system import System
@@ -36,9 +38,11 @@ class Preparer:
         self._environments = environments
         self._hashes = ContentHashes()
 
-    async def prepare(self, request: RunRequest, skill: Skill) -> Prepared:
+    async def prepare(
+        self, request: RunRequest, skill: Skill, caller: Caller | None = None, host_skills: Container[str] = ()
+    ) -> Prepared:
         site = self._site
-        decision = decide(request, skill, site.profiles, site.workspaces)
+        decision = decide(request, skill, site.profiles, site.workspaces, caller)
         with beneath.held(command.open_skill(skill)) as folder:
             script = command.script_of(decision, folder, site.confinement.account)
             declared = packages.declared(folder, skill, [script.path], decision.request.packages)
@@ -47,7 +51,9 @@ class Preparer:
         # The schema describes the skill's own input; a script that is given none doesn't have to fit it.
         if skill.input_schema is not None and (decision.input or not decision.request.script):
             await self._schemas.check_input(skill.input_schema, decision.input)
-        wanted = _sets(declared, site.system(decision.profile))
+        wanted = [] if decision.runs_chain else _sets(declared, site.system(decision.profile))
+        if decision.runs_chain:
+            await site.catalogue.check_steps(skill, request.context, host_skills)
         return Prepared(decision, script, skill_hash, {one: self._environments.path(one) for one in wanted})
 
     async def build(self, prepared: Prepared, progress: Progress) -> None:
@@ -62,6 +68,7 @@ class Preparer:
             for key, schema in {"input_schema": skill.input_schema, "output_schema": skill.output_schema}.items():
                 if schema is not None and (wrong := await self._schemas.fault_in(schema)):
                     raise Rejected("invalid_skill", f"The skill's {key} is wrong: {wrong}.")
+            await site.catalogue.check_steps(skill, request.context)
             profile = site.profiles.get(skill.profile or "", site.profiles["default"])
             with beneath.held(command.open_skill(skill)) as folder:
                 if skill.kind == "program" and not beneath.has_file(folder, skill.entry or ""):

@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 import trio
@@ -78,6 +78,16 @@ class Queue:
             else:
                 line.waiting.remove(claim)
                 self.waiting -= 1
+            self.hand_out()
+
+    @contextmanager
+    def beside(self, memory_mb: int) -> Iterator[None]:
+        """For a callee. It can't wait for memory that its caller holds, but those in line wait for what it takes."""
+        self.memory_mb += memory_mb
+        try:
+            yield
+        finally:
+            self.memory_mb -= memory_mb
             self.hand_out()
 
     def hand_out(self) -> None:

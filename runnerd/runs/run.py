@@ -1,5 +1,6 @@
 """One run, as the engine and its caller share it."""
 
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -22,12 +23,16 @@ from runnerd.contract.messages import (
 )
 from runnerd.contract.outcome import Outcome, printable
 from runnerd.contract.secrets import Secrets
+from runnerd.sandbox.profiles import MIB, Limits
 
 Listener = Callable[[Json], Awaitable[None]]
+HostServer = Callable[[Json], Awaitable[Any]]  # from the params of `call_skill` to the client's answer
+
+_EVENT_COST = 100  # about the JSON around a message, so that empty ones aren't free
 
 
 class Run:
-    def __init__(self, request: RunRequest, *listeners: Listener) -> None:
+    def __init__(self, request: RunRequest, *listeners: Listener, parent: "Run | None" = None) -> None:
         self.id = os.urandom(12).hex()
         self.request = request
         self.owner = caller.Owner.of(request.context)
@@ -36,6 +41,14 @@ class Run:
         self._seq = 0
         self._created_at = time.time()
         self._holders = 0
+
+        self.parent_id: str | None = parent.id if parent else None
+        self.deadline: float = parent.deadline if parent else math.inf
+        self.host_skills: dict[str, list[HostServer]] = (
+            parent.host_skills if parent else {name: [] for name in request.host_skills}
+        )
+        self.has_begun = False
+        self.room = 0  # bytes that it may still say
 
         self.stop_reason: str | None = None
         self.stopping = trio.Event()
@@ -58,6 +71,20 @@ class Run:
         self.usage = Usage()
         self.warnings: list[str] = []
 
+    def begin(self, limits: Limits) -> None:
+        self.deadline = min(self.deadline, trio.current_time() + limits.wall_sec)
+        self.room, self.has_begun = limits.output_mb * MIB, True
+
+    def spend(self, size: int) -> bool:
+        """Charge the output limit. False, and the run is stopped, once it is passed."""
+        self.room -= size
+        if self.room < 0:
+            self.stop("output")
+        return self.room >= 0
+
+    def spend_on_event(self, text: str) -> bool:
+        return self.spend(len(text.encode()) + _EVENT_COST)
+
     def stop(self, reason: str) -> None:
         """End the run, wherever it is. The first reason is the one reported."""
         self.stop_reason = self.stop_reason or reason
@@ -75,6 +102,17 @@ class Run:
             if not self._holders and not self.detached:
                 self.stop("cancelled")
 
+    @contextmanager
+    def served_by(self, server: HostServer, names: list[str]) -> Iterator[None]:
+        """A name stays the host's after its server has left, so that no local skill stands in for it."""
+        for name in names:
+            self.host_skills.setdefault(name, []).append(server)
+        try:
+            yield
+        finally:
+            for name in names:
+                self.host_skills[name].remove(server)
+
     async def emit(self, type_: EventType, **members: Any) -> None:
         """Waits for a slow listener, and so in the end does the skill, on its full pipe."""
         self._seq += 1
@@ -90,6 +128,7 @@ class Run:
         """Nothing that the skill said, and nothing that it was given."""
         return RunRecord(
             run_id=self.id,
+            parent_id=self.parent_id,
             skill=self.skill,
             skill_hash=self.skill_hash,
             status=outcome.status if outcome else self.status,

@@ -30,6 +30,10 @@ class Settings(Params, frozen=True, kw_only=True):
     max_memory_mb: Positive = field(default_factory=lambda: int(0.8 * psutil.virtual_memory().total) >> 20)
     keep_runs_days: Annotated[float, Meta(gt=0)] = 30
     keep_runs_mb: Positive = 1024
+    host_skill_sec: Annotated[float, Meta(gt=0)] = 60
+    budget_skill_failures: Positive = 4
+    budget_failures: Positive = 8
+    budget_repeats: Annotated[int, Meta(ge=2)] = 4
     template_idle_sec: Annotated[float, Meta(gt=0)] = 600
     builds: bool = True
     python_index: _Url | None = None

@@ -15,13 +15,15 @@ from runnerd.contract.secrets import Secrets
 from runnerd.egress.dialer import Dialer
 from runnerd.egress.exits import Network
 from runnerd.runs import verdict
-from runnerd.runs.output import Channel, Stream, Tail
+from runnerd.runs.answers import Answers
+from runnerd.runs.calls import Calls
+from runnerd.runs.output import Call, Channel, Forget, Progress, Stream, Tail
 from runnerd.runs.run import Run
 from runnerd.runs.traffic import Traffic
 from runnerd.sandbox import survey
 from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.profiles import MIB
-from runnerd.sandbox.sandbox import Report, Sandbox, watching
+from runnerd.sandbox.sandbox import ABORT, Report, Sandbox, watching
 from runnerd.sandbox.watchdog import Reading
 
 GRACE_SEC = 2  # from a cancel to the kill
@@ -29,7 +31,6 @@ _REPORT_SEC = 0.5  # for init to kill the rest and report, before it is killed i
 _SAMPLE_SEC = 0.05
 _MAX_SAMPLE_SEC = 1
 _CHUNK = 64 * 1024
-_EVENT_COST = 100  # about the JSON around a progress message, so that empty ones aren't free
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class Staged:
 
 
 class Watch:
-    def __init__(self, run: Run, staged: Staged, sandbox: Sandbox, dialer: Dialer) -> None:
-        self._traffic = Traffic(run, staged.network, dialer, self._spend_on_event)
+    def __init__(self, run: Run, staged: Staged, sandbox: Sandbox, dialer: Dialer, calls: Calls | None) -> None:
+        self._traffic = Traffic(run, staged.network, dialer, run.spend_on_event)
         self.run = run
         self.staged = staged
         self.sandbox = sandbox
@@ -61,21 +62,23 @@ class Watch:
         self._stdout, self._stderr = Stream(staged.secrets), Stream(staged.secrets)
         self._printed = Tail(envelope.MAX_BYTES)
         self._channel = Channel(staged.secrets)
-        self._room = self._limits.output_mb * MIB
+        self._calls = calls
+        self._answers: Answers | None = None
         self._peak = Reading()
         self._stopped_for: str | None = None
         self._over_a_limit = trio.Event()
 
     async def until_gone(self) -> verdict.Evidence:
         run, began = self.run, trio.current_time()
+        run.begin(self._limits)
         ports = await self.sandbox.opened_ports() if self.staged.plan.ports else {}
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._enforce, began + self._limits.wall_sec)
+            nursery.start_soon(self._enforce, run.deadline)
             await run.emit("started")
             self._traffic.serve_ports(ports, nursery)
             await self._relay(nursery)
             nursery.cancel_scope.cancel()
-        if self._room >= 0:  # output that was cut may end inside a secret
+        if self.run.room >= 0:  # output that was cut may end inside a secret
             await self._say("stdout", self._stdout.feed(b"", final=True))
             await self._say("stderr", self._stderr.feed(b"", final=True))
 
@@ -88,7 +91,7 @@ class Watch:
         run.usage.cpu_ms = round(reading.cpu_sec * 1000, 1)
         run.usage.peak_memory_mb = round(reading.memory / MIB, 1)
         return verdict.Evidence(
-            stopped_for=self._stopped_for or ("output" if self._room < 0 else None),
+            stopped_for=self._stopped_for or ("output" if self.run.room < 0 else None),
             report=report,
             reading=reading,
             in_cgroup=bool(self.sandbox.cgroup),
@@ -127,13 +130,13 @@ class Watch:
                     continue
                 ready = [fd for fd in sources if fd in ready]
                 for fd in ready:
-                    if not await self._read(fd):
+                    if not await self._read(fd, nursery):
                         poll.unregister(fd)
                 # End-of-file may never come: a skill can pass its pipe to a run that shares its workspace.
                 if over and not ready:
                     return
 
-    async def _read(self, fd: int) -> bool:
+    async def _read(self, fd: int, nursery: trio.Nursery) -> bool:
         """Relay one chunk. False once nothing more is wanted from this descriptor."""
         try:
             data = os.read(fd, _CHUNK)
@@ -142,36 +145,34 @@ class Watch:
         except ConnectionResetError:
             data = b""
         if fd == self.sandbox.channel.fileno():
-            for progress in self._channel.feed(data):
-                if self._spend_on_event(progress.message):
-                    members = {k: v for k, v in msgspec.structs.asdict(progress).items() if v is not None}
-                    await self.run.emit("progress", **members)
-                    await trio.lowlevel.checkpoint()  # one chunk can hold thousands
+            for said in self._channel.feed(data):
+                await self._hear(said, nursery)
             if self._channel.overflowed:
                 self.run.stop("output")
-            return bool(data) and self._room >= 0 and not (self._channel.overflowed or self._channel.ending)
+            return bool(data) and self.run.room >= 0 and not (self._channel.overflowed or self._channel.ending)
 
-        allowed = data[: max(self._room, 0)]
-        self._spend(len(data))
+        allowed = data[: max(self.run.room, 0)]
+        self.run.spend(len(data))
         if fd == self.sandbox.stderr:
             await self._say("stderr", self._stderr.feed(allowed))
         else:
             self._printed.add(b"" if self._is_handler else allowed)
             await self._say("stdout", self._stdout.feed(allowed))
-        return bool(data) and self._room >= 0
+        return bool(data) and self.run.room >= 0
+
+    async def _hear(self, said: Progress | Call | Forget, nursery: trio.Nursery) -> None:
+        if isinstance(said, Progress):
+            if self.run.spend_on_event(said.message):
+                members = {k: v for k, v in msgspec.structs.asdict(said).items() if v is not None}
+                await self.run.emit("progress", **members)
+        elif self._calls:
+            self._answers = self._answers or Answers(self.run, self._calls, self.sandbox.channel, nursery)
+            self._answers.take(said)
+        await trio.lowlevel.checkpoint()  # one chunk can hold thousands
 
     async def _say(self, stream: EventType, text: str) -> None:
         if text:
             await self.run.emit(stream, text=text)
-
-    def _spend_on_event(self, text: str) -> bool:
-        return self._spend(len(text.encode()) + _EVENT_COST)
-
-    def _spend(self, size: int) -> bool:
-        self._room -= size
-        if self._room < 0:
-            self.run.stop("output")
-        return self._room >= 0
 
     # Enforcing
 
@@ -190,7 +191,9 @@ class Watch:
                 return
             self._stopped_for = run.stop_reason or "wall"
             if self._stopped_for in ("cancelled", "interrupted"):
-                if self._is_handler:
+                if self._answers:  # not into the middle of an answer
+                    self._answers.send(ABORT)
+                elif self._is_handler:
                     sandbox.ask_handler_to_stop()
                 else:
                     sandbox.signal(signal.SIGTERM)

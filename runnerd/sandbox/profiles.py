@@ -14,6 +14,8 @@ from runnerd.egress.rules import Rule
 
 MIB = 2**20
 
+LlmAccess = Literal["none", "gateway", "direct"]  # each gives more than the one before
+
 _AbsolutePath = Annotated[str, Meta(pattern=r"^(/[^/\x00]+)+/?$")]
 _Shape = TypeVar("_Shape", bound=Params)
 
@@ -53,7 +55,7 @@ class Profile(Struct, frozen=True):
     python: str | None = None
     launcher: LauncherName = "warm"
     network: NetworkPolicy = NetworkPolicy("request")
-    llm: Literal["gateway", "direct", "none"] = "gateway"
+    llm: LlmAccess = "gateway"
     skill_selectable: bool = False
 
     def grant(self, wishes: Iterable[AskedLimits]) -> tuple[Limits, list[str]]:
@@ -79,7 +81,7 @@ class _ProfileFile(Params, frozen=True, omit_defaults=True):
     python: _AbsolutePath | None = None
     launcher: LauncherName | None = None
     network: NetworkPolicy = NetworkPolicy()
-    llm: Literal["gateway", "direct", "none"] | None = None
+    llm: LlmAccess | None = None
     skill_selectable: bool = False
 
 

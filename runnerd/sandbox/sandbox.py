@@ -23,6 +23,7 @@ from runnerd.sandbox.ownership import Account
 from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.watchdog import Reading
 
+ABORT = b"abort\n"
 START_SEC = 30  # far above any real start; it only ends a wait that would be endless
 
 
@@ -198,7 +199,7 @@ class Sandbox:
 
     def ask_handler_to_stop(self) -> None:
         with suppress(OSError):
-            self.channel.send(b"abort\n")
+            self.channel.send(ABORT)
 
     def signal(self, number: signal.Signals) -> None:
         """Have init send a signal to all the others. It lives on, to report what they used."""

@@ -15,6 +15,7 @@ import trio
 from runnerd.contract import rpc
 from runnerd.contract.messages import Json
 from runnerd.locks import taken
+from runnerd.server.host_calls import HostCalls
 from runnerd.server.lines import Budget, Lines
 
 log = structlog.get_logger()
@@ -43,6 +44,7 @@ class Connection:
     async def serve(self) -> None:
         with self._sock:
             async with trio.open_nursery() as calls:
+                self.host_calls = HostCalls(self.send, calls)
                 with self._listening:
                     await self._read(calls)
                     self.finish()
@@ -115,6 +117,7 @@ class Connection:
             await self.send(rpc.error_line(None, stalled))
         finally:
             lines.discard()
+            self.host_calls.close()
 
     async def _receive(self, patience: float) -> bytes:
         with trio.fail_after(patience):
@@ -136,6 +139,9 @@ class Connection:
         try:
             call = rpc.read_call(line)
             id_ = call.id
+            if self.host_calls.take(call):
+                self.budget.left += len(line)
+                return
             # A full connection can still cancel what fills it.
             if self._in_flight >= MAX_IN_FLIGHT * (1 if call.method() in _LASTING else 2):
                 raise rpc.RpcError(rpc.OVERLOADED, f"A connection can have {MAX_IN_FLIGHT} requests in flight.")

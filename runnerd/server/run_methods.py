@@ -1,7 +1,7 @@
 """`run`, `cancel` and `runs.*`."""
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from runnerd.contract import rpc
@@ -31,14 +31,22 @@ class RunMethods:
         request, notify = call.params(RunRequest), partial(connection.notify, call)
         if not (request.detach or request.idempotency_key):
             run = Run(request, notify)
-            with connection.on_close(partial(run.stop, "cancelled")):
+            with (
+                connection.on_close(partial(run.stop, "cancelled")),
+                _serving(connection, call, run, request.host_skills),
+            ):
                 return await self._engine.run(run)
         known = await self._engine.submit(request, connection.budget.holding(call.size))
         if request.detach and isinstance(known, Entry):
             return known.result or Pending(known.run_id, known.run.status)
         if request.detach:
             return await self._ledger.state(known)
-        with known.run.held() if isinstance(known, Entry) else nullcontext(), connection.until_closed():
+        live = known.run if isinstance(known, Entry) else None
+        with (
+            live.held() if live else nullcontext(),
+            _serving(connection, call, live, request.host_skills),
+            connection.until_closed(),
+        ):
             return await self._ledger.replay(known, 0, notify)
 
     async def cancel(self, connection: Connection, call: rpc.Call) -> Cancelled:
@@ -54,8 +62,15 @@ class RunMethods:
     async def attach(self, connection: Connection, call: rpc.Call) -> RunResult | Pending:
         request, notify = call.params(AttachRun), partial(connection.notify, call)
         known = await self._ledger.find(request.run_id, request.context)
-        with connection.until_closed():
+        live = known.run if isinstance(known, Entry) and request.follow else None
+        with _serving(connection, call, live, request.host_skills), connection.until_closed():
             return await self._ledger.replay(known, request.after_seq, notify, follow=request.follow)
 
     async def list(self, connection: Connection, call: rpc.Call) -> RunList:
         return await self._ledger.page(call.params(ListRuns))
+
+
+def _serving(connection: Connection, call: rpc.Call, run: Run | None, names: list[str]) -> AbstractContextManager[None]:
+    if not (run and names):
+        return nullcontext()
+    return run.served_by(lambda params: connection.host_calls.ask({"id": call.id, **params}), names)

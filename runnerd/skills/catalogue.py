@@ -3,8 +3,9 @@
 import difflib
 import heapq
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
+from itertools import dropwhile
 
 import trio
 
@@ -13,7 +14,7 @@ from runnerd.contract.messages import Json
 from runnerd.contract.outcome import Rejected
 from runnerd.skills import ranking
 from runnerd.skills.shelf import Shelf
-from runnerd.skills.skill import Skill
+from runnerd.skills.skill import Skill, step_faults
 
 # Lowest priority first. The ids are the context's.
 SCOPES = {
@@ -65,19 +66,35 @@ class Catalogue:
         self.roots = roots
         self._shelf = lru_cache(_MAX_SHELVES)(Shelf)
 
-    async def find(self, name: str, context: Json) -> Skill:
-        shelves = self._shelves(context)
-        for shelf in shelves:
-            await shelf.refresh_for(name)
-        if not (skill := _look_up(name, shelves)):
-            for shelf in shelves:
-                await shelf.refresh()
-            skill = _look_up(name, shelves)
+    async def find(self, name: str, context: Json, highest_scope: str | None = None) -> Skill:
+        shelves = self._shelves(context, highest_scope)
+        skill = await _current(name, shelves)
         if not skill:
             raise await trio.to_thread.run_sync(_unknown, name, shelves)
         if skill.problem:
             raise Rejected("invalid_skill", f"The skill '{skill.name}' can't be loaded. {skill.problem}")
         return skill
+
+    async def real_name(self, name: str, context: Json, highest_scope: str) -> str:
+        skill = await _current(name, self._shelves(context, highest_scope))
+        return skill.name if skill else name
+
+    async def check_steps(self, chain: Skill, context: Json, host_skills: Container[str] | None = None) -> None:
+        """Without `host_skills`, any name that isn't here may be among them."""
+        shelves, faults = self._shelves(context, chain.scope), []
+        callees: dict[str, Skill] = {}
+        for number, step in enumerate(chain.steps, 1):
+            if step.skill in (host_skills or ()):
+                continue
+            if callee := await _current(step.skill, shelves):
+                callees |= {} if callee.name in (host_skills or ()) else {step.skill: callee}
+            elif host_skills is not None:
+                faults.append(
+                    f"step {number} ('{step.alias}'): '{step.skill}' is neither a skill of the chain's scope "
+                    "or a lower one, nor among the request's host_skills"
+                )
+        if faults := [*faults, *step_faults(chain, callees)]:
+            raise Rejected("invalid_skill", f"The chain '{chain.name}' can't be run: {faults[0]}.")
 
     async def listing(self, context: Json, query: str | None) -> tuple[list[Skill], list[tuple[str, str]]]:
         """The caller's skills, by name or best match first, and the problems on the caller's shelves."""
@@ -87,7 +104,7 @@ class Catalogue:
         skills, problems = await trio.to_thread.run_sync(_listing, shelves, query)
         return skills, [*problems, *((root, _UNSERVED) for root in self.roots if _has_unserved_folders(root))]
 
-    def _shelves(self, context: Json) -> list[Shelf]:
+    def _shelves(self, context: Json, highest_scope: str | None = None) -> list[Shelf]:
         """Highest priority first: by scope, and within a scope the later root."""
         scoped = {root: is_scoped(root) for root in self.roots}
         shelves = []
@@ -97,7 +114,19 @@ class Catalogue:
                     shelves.append(self._shelf(path, scope))
                 elif not scoped[root] and scope == "global":
                     shelves.append(self._shelf(root, scope, SCOPE_FOLDERS))
+            if scope == highest_scope:
+                break
         return shelves[::-1]
+
+
+async def _current(name: str, shelves: list[Shelf]) -> Skill | None:
+    for shelf in shelves:
+        await shelf.refresh_for(name)
+    if skill := _look_up(name, shelves):
+        return skill
+    for shelf in shelves:
+        await shelf.refresh()
+    return _look_up(name, shelves)
 
 
 def _look_up(name: str, shelves: list[Shelf]) -> Skill | None:
@@ -120,7 +149,16 @@ def _listing(shelves: list[Shelf], query: str | None) -> tuple[list[Skill], list
     for index in reversed(indexes):
         visible |= index.by_name
     skills = ranking.ranked(visible, [index.postings for index in indexes] if query else [], query or "")
-    return [skill for skill in skills if not skill.problem], [one for index in indexes for one in index.problems]
+    problems = [one for index in indexes for one in index.problems]
+    broken = {skill.name: fault for skill in skills if skill.steps and (fault := _step_fault(skill, shelves))}
+    problems += [(visible[name].place.path, f"In `steps`, {fault}.") for name, fault in broken.items()]
+    return [skill for skill in skills if not (skill.problem or skill.name in broken)], problems
+
+
+def _step_fault(chain: Skill, shelves: list[Shelf]) -> str | None:
+    lower = list(dropwhile(lambda shelf: shelf.scope != chain.scope, shelves))
+    callees = {step.skill: callee for step in chain.steps if (callee := _look_up(step.skill, lower))}
+    return next(step_faults(chain, callees), None)
 
 
 def _unknown(name: str, shelves: list[Shelf]) -> Rejected:

@@ -4,17 +4,18 @@ import ast
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from packaging.utils import canonicalize_name
 
 from runnerd import beneath
+from runnerd.contract.context import is_component
 from runnerd.contract.outcome import Rejected
 from runnerd.skills import files, format_checks, handler_checks, interpreters, packages, uses
 from runnerd.skills.findings import Finding, error, warning
-from runnerd.skills.skill import HANDLER, MAX_FILE, Place, Skill
+from runnerd.skills.skill import HANDLER, MAX_FILE, Place, Skill, load, step_faults
 
 _MAX_DEPTH = 32  # the catalogue looks no deeper
 _MAX_FOLDERS = 200_000
@@ -60,6 +61,27 @@ def check(skill: Skill) -> list[Finding]:
         return [error(skill.place.file, line, f"It can't be loaded: {message}", "Correct that, and check again.")]
     with beneath.held(skill.place.open()) as folder:
         return sorted({*format_checks.check(skill, content), *_check_files(folder, skill, content)})
+
+
+def check_steps(chain: Skill, others: Sequence[Skill]) -> Iterator[Finding]:
+    """A step's skill is looked for in the folder beside the chain's, and then among those that are checked with it."""
+    if not chain.steps:
+        return
+    parent = os.path.dirname(chain.place.path)
+    folders = [step.skill for step in chain.steps if is_component(step.skill)]
+    beside = [
+        load(Place(parent, name, "SKILL.md"), "global")
+        for name in folders
+        if os.path.isfile(f"{parent}/{name}/SKILL.md")
+    ]
+    callees = {name: skill for skill in (*others, *beside) for name in (*skill.aliases, skill.name)}
+    file, line = chain.place.file, format_checks.line_of(front_page(chain.place), "steps")
+    for fault in step_faults(chain, callees):
+        yield error(file, line, f"In `steps`, {fault}.", "Correct the step, or the skill that it names.")
+    for number, step in enumerate(chain.steps, 1):
+        if step.skill not in callees:
+            message = f"In `steps`, step {number} ('{step.alias}'): '{step.skill}' is not among these skills."
+            yield warning(file, line, message, "Check it along with them, unless the host serves it.")
 
 
 def _check_files(folder: int, skill: Skill, content: bytes) -> Iterator[Finding]:

@@ -55,7 +55,7 @@ class Shelf:
         """`not_entered` are names of folders at the top that would hold other callers' skills."""
         self._not_entered = {f"./{name}" for name in not_entered}
         self._path = path
-        self._scope = scope
+        self.scope = scope
         self._folders: dict[str, _Folder] = {}
         self._skills: dict[str, tuple[_Stamp, Skill]] = {}
         self._stamps: dict[str, _Stamp] = {}
@@ -106,7 +106,7 @@ class Shelf:
                 else:
                     found[relative] = (
                         stamp,
-                        skills.load(Place(self._path, relative, folder.file), self._scope, nested=owner != relative),
+                        skills.load(Place(self._path, relative, folder.file), self.scope, nested=owner != relative),
                     )
             (inner_stamps if owner else outer_stamps)[path] = folder.stamp
             subfolders = folder.subfolders if relative.count("/") < _MAX_DEPTH else []

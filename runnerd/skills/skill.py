@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, cast
 
@@ -12,10 +13,10 @@ from runnerd.contract import rpc
 from runnerd.contract.context import IDENTITY, TEAM_ROLES
 from runnerd.contract.messages import AskedLimits, Json, Name
 from runnerd.contract.outcome import printable
-from runnerd.skills import front_matter
+from runnerd.skills import chains, front_matter
 from runnerd.skills.needs import Needs, names, needs_of
 
-Kind = Literal["handler", "program", "instructions"]
+Kind = Literal["handler", "program", "chain", "instructions"]
 
 HANDLER = "handler.py"
 MAX_FILE = 2**20
@@ -58,6 +59,7 @@ class Skill:
     description: str = ""
     kind: Kind = "instructions"
     entry: str | None = None
+    steps: tuple[chains.Step, ...] = ()
     profile: str | None = None
     limits: AskedLimits = AskedLimits()  # noqa: RUF009 (it is frozen)
     llm: bool = True
@@ -118,13 +120,15 @@ def _described(place: Place, scope: str, name: str, declared: _Declared, top_lev
     limits = declared.get("limits", AskedLimits, AskedLimits())
     declared.values = declared.values | {"wall_sec": {"wall_sec": declared.values.get("wall_sec")}}
     wall_sec = limits.wall_sec or declared.get("wall_sec", AskedLimits, limits).wall_sec
+    kind, input_schema = _kind(declared, entry, top_level), _input_schema(declared.values)
     return Skill(
         place,
         scope,
         name,
         description=" ".join(declared.get("description", str, "").split())[:_MAX_DESCRIPTION],
-        kind="handler" if HANDLER in top_level else "program" if entry else "instructions",
+        kind=kind,
         entry=entry,
+        steps=chains.steps_of(name, declared.values["steps"], input_schema) if kind == "chain" else (),
         profile=declared.get("profile", Name, None),
         limits=msgspec.structs.replace(limits, wall_sec=wall_sec),
         llm=declared.get("llm", bool, True),
@@ -134,7 +138,7 @@ def _described(place: Place, scope: str, name: str, declared: _Declared, top_lev
         category=", ".join(names(declared.values.get("category")))[:100],
         cost_tier=", ".join(names(declared.values.get("cost_tier")))[:100],
         is_async=declared.get("async", bool, False),
-        input_schema=_input_schema(declared.values),
+        input_schema=input_schema,
         output_schema=_schema(declared.values, "output_schema"),
         team_roles=_team_roles(declared.values),
         needs=needs_of(declared.values),
@@ -142,6 +146,28 @@ def _described(place: Place, scope: str, name: str, declared: _Declared, top_lev
         top_level=top_level,
         warnings=tuple(declared.warnings),
     )
+
+
+def _kind(declared: _Declared, entry: str | None, top_level: frozenset[str]) -> Kind:
+    if HANDLER in top_level:
+        return "handler"
+    if entry:
+        return "program"
+    if (steps := declared.values.get("steps")) is not None:
+        if any(isinstance(step, dict) for step in (steps if isinstance(steps, list) else [steps])):
+            return "chain"
+        declared.warnings.append("`steps` in the front matter was ignored: a chain lists {skill, as, input} there.")
+    return "instructions"
+
+
+def step_faults(chain: Skill, callees: Mapping[str, Skill]) -> Iterator[str]:
+    """What is wrong with a chain, given the skills that its steps name. A name that isn't there may be the host's."""
+    found = {step.alias: callees[step.skill] for step in chain.steps if step.skill in callees}
+    for number, step in enumerate(chain.steps, 1):
+        if (callee := found.get(step.alias)) and (callee.kind == "chain" or callee.problem):
+            fault = "can't be loaded" if callee.problem else "is a chain, and no step can be"
+            yield f"step {number} ('{step.alias}'): '{step.skill}' {fault}"
+    yield from chains.misfits(chain.steps, {alias: callee.output_schema for alias, callee in found.items()})
 
 
 def _schema(values: Json, key: str) -> Json | None:

@@ -152,3 +152,21 @@ def test_a_profile_can_grant_hosts_and_wrong_entries_are_named(tmp_path):
         granted("default", request=["https://a.test"])
     with pytest.raises(ConfigError, match=r"own\.yaml: .*network\.hosts"):
         load_profiles(write(tmp_path, {"own.yaml": "extends: default\nnetwork: {hosts: [10.0.0.1]}"}))
+
+
+RULES = st.builds(
+    lambda host, port: Rule.parse(host + port),
+    st.sampled_from(["a.com", "*.a.com", "b.a.com", "*.b.a.com", "ba.com", "8.8.8.8", "10.0.0.1"]),
+    st.sampled_from(["", ":80", ":443", ":22"]),
+)
+
+
+@given(RULES, RULES)
+def test_what_two_rules_share_is_what_both_cover(one, other):
+    shared = one.shared_with(other)
+    if one.is_private:
+        assert shared == (one if one == other else None)
+        return
+    for host in ("a.com", "b.a.com", "c.a.com", "c.b.a.com", "ba.com", "8.8.8.8"):
+        for target in (Target.parse(host, port) for port in (80, 443, 22)):
+            assert bool(shared and shared.covers(target)) == (one.covers(target) and other.covers(target))

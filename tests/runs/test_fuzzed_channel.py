@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runnerd.contract.secrets import Secrets
-from runnerd.runs.output import Channel
+from runnerd.runs.output import Channel, Progress
 from tests.strategies import values
 
 TRAPS = [b'"\\ud800"', b'"\xff"', b"NaN", b"1e999", b"9" * 400, b"9" * 5000, b"[" * 199 + b"]" * 199, b"[" * 5000]
@@ -20,6 +20,10 @@ SHAPES = [
     b'result {"success": false, "error": %b}',
     b'fault {"reason": %b, "text": ""}',
     b'fault {"reason": "exception", "text": %b}',
+    b'call [1, "word_count", %b]',
+    b"call [1, %b, {}]",
+    b'call [%b, "nonesuch", {}]',
+    b"forget %b",
     b"%b",
 ]
 lines = st.builds(bytes.__mod__, st.sampled_from(SHAPES), texts) | st.just(b'progress ["fine", null]')
@@ -31,7 +35,7 @@ def test_what_is_read_can_be_sent_and_does_not_depend_on_the_chunks(said, size):
     def read(chunks):
         channel = Channel(Secrets())
         progress = [one for chunk in chunks for one in channel.feed(chunk)]
-        assert all(one.fraction is None or 0 <= one.fraction <= 1 for one in progress)
+        assert all(one.fraction is None or 0 <= one.fraction <= 1 for one in progress if isinstance(one, Progress))
         return msgspec.json.encode([progress, channel.ending])
 
     assert read([said]) == read(said[at : at + size] for at in range(0, len(said), size))

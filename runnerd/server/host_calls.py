@@ -1,0 +1,59 @@
+"""The daemon's own requests on a connection: `call_skill`, for the skills that the client serves."""
+
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from runnerd.contract import rpc
+from runnerd.contract.messages import Json
+from runnerd.contract.outcome import failure
+
+_PREFIX = "call-"
+_MAX_ERROR = 2000
+_GONE = failure("exception", "The host's connection closed before it answered. It may have acted on the call.")
+
+
+class HostCalls:
+    def __init__(self, send: Callable[[bytes], Awaitable[None]], nursery: trio.Nursery) -> None:
+        self._send = send
+        self._nursery = nursery
+        self._numbers = itertools.count(1)
+        self._waiting: dict[str, trio.MemorySendChannel[Any]] = {}
+        self._closed = False
+
+    async def ask(self, params: Json) -> Any:
+        if self._closed:
+            return _GONE.envelope
+        id_ = f"{_PREFIX}{next(self._numbers)}"
+        self._waiting[id_], answers = trio.open_memory_channel[Any](1)
+        try:
+            # In a task of its own, since a send that was cancelled halfway would break the framing.
+            self._nursery.start_soon(self._send, rpc.line(id=id_, method="call_skill", params=params))
+            return await answers.receive()
+        finally:
+            self._waiting.pop(id_, None)
+
+    def take(self, response: rpc.Call) -> bool:
+        """False if it is no answer to a call of ours. One that comes too late is dropped."""
+        if not (isinstance(response.id, str) and response.id.startswith(_PREFIX) and "method" not in response.message):
+            return False
+        if waiter := self._waiting.pop(response.id, None):
+            waiter.send_nowait(_value(response))
+        return True
+
+    def close(self) -> None:
+        """No more can be read from the client."""
+        self._closed = True
+        while self._waiting:
+            self._waiting.popitem()[1].send_nowait(_GONE.envelope)
+
+
+def _value(response: rpc.Call) -> Any:
+    if not response.readable:
+        return failure("exception", "The host's answer has NaN, half of a surrogate pair or a huge number.").envelope
+    if (error := response.message.get("error")) is None:
+        return response.message.get("result")
+    words = error.get("message") if isinstance(error, dict) else error
+    return failure("exception", f"The host's skill failed: {str(words)[:_MAX_ERROR]}").envelope

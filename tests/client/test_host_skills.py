@@ -1,0 +1,157 @@
+import asyncio
+import json
+import socket
+import threading
+
+import anyio
+import pytest
+
+from runnerd import AsyncClient
+from tests.lab import Wire, data, eventually, open_lab
+
+RELAY = "return {'got': await ctx['call_skill'](input['name'], {'a': 1, 'org_id': 'other'})}"
+LOOPS = pytest.mark.parametrize("backend", ["asyncio", "trio"])
+
+
+def asked(lab, name="send", **options):
+    return data(lab.run(lab.handler(RELAY), input={"name": name}, **options))["got"]
+
+
+def test_the_bundled_skill_calls_a_local_and_a_host_skill(jail):
+    sent = []
+    result = jail.run(
+        "expense_notice",
+        input={"amount": 20},
+        context={"actor_name": "Ada", "actor_title": "Manager"},
+        host_skills={"send_message": lambda input, context: sent.append((context["actor_name"], input["text"]))},
+    )
+    assert (data(result), sent) == ({"approved": 20, "by": "Ada"}, [("Ada", "You approved 20.")])
+
+
+def test_the_host_gets_the_true_identity_and_no_config(lab):
+    context, workspace = lab.workspace()
+    context |= {"org_id": "mine", "skill_configs": {"key": "hush"}, "_llm_conn": {"api_key": "hush"}}
+    seen = []
+    envelope = asked(
+        lab, context=context, host_skills={"send": lambda *call: seen.append(call) or {"success": True, "_row": 1}}
+    )
+    ((input, identity),) = seen
+    assert (envelope, input, identity["org_id"], identity["workspace_dir"]) == (
+        {"success": True},
+        {"a": 1},
+        "mine",
+        str(workspace),
+    )
+    assert "hush" not in json.dumps(identity)
+
+
+@pytest.mark.parametrize("name", ["word_count", "WORD_COUNT"])
+def test_it_wins_over_a_local_skill_under_any_of_its_names(lab, name):
+    assert asked(lab, name, host_skills={"word_count": lambda *_: "host"})["data"] == "host"
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda *_: 1 / 0, "ZeroDivisionError"),
+        (lambda *_: threading.Lock(), "JSON"),
+        (lambda *_: "x" * 2**24, "too large"),
+        (lambda *_: "x" * 2**23, "8 MiB"),
+    ],
+)
+def test_what_goes_wrong_in_the_host_is_a_failure_envelope(lab, function, words):
+    assert words in asked(lab, host_skills={"send": function})["error"]
+
+
+@LOOPS
+def test_the_async_client_serves_calls_side_by_side(lab, backend):
+    name = lab.handler("return await asyncio.gather(*(ctx['call_skill']('meet', {'n': n}) for n in range(3)))")
+
+    async def main():
+        second = anyio.Event()
+
+        async def meet(input, context):
+            await second.wait() if input["n"] == 0 else second.set()
+            return "é" * 500_000 if input["n"] < 2 else {}["missing"]
+
+        async with AsyncClient(lab.daemon.socket) as client:
+            return await client.run(name, host_skills={"meet": meet})
+
+    *served, failed = data(anyio.run(main, backend=backend))
+    assert ([len(one["data"]) for one in served], "KeyError" in failed["error"]) == ([500_000] * 2, True)
+
+
+@LOOPS
+def test_a_host_that_takes_too_long_is_a_failure_and_is_cancelled(backend):
+    async def main():
+        async with AsyncClient(lab.daemon.socket) as client:
+            skills = {"send": lambda *_: anyio.sleep_forever()}
+            return await client.run(lab.handler(RELAY), input={"name": "send"}, host_skills=skills)
+
+    with open_lab(host_skill_sec=0.2) as lab:
+        assert "host_skill_sec" in data(anyio.run(main, backend=backend))["got"]["error"]
+
+
+def test_cancelling_the_task_during_a_call_cancels_the_run(lab):
+    name = lab.handler(RELAY)
+
+    async def main():
+        async def send(*_):
+            task.cancel()
+            await asyncio.Future()
+
+        task = asyncio.create_task(
+            AsyncClient(lab.daemon.socket).run(name, input={"name": "send"}, host_skills={"send": send})
+        )
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    assert lab.client.get_run(lab.client.list_runs(skill=name).runs[0].run_id, wait=True).reason == "cancelled"
+
+
+def request_in(wire):
+    while (message := wire.read()).get("method") != "call_skill":
+        pass
+    return message
+
+
+def test_on_the_wire_a_second_answer_is_dropped_and_a_half_close_fails_the_call(lab):
+    name = lab.handler("return [await ctx['call_skill']('send') for _ in 'abc']")
+    with Wire(lab) as wire:
+        wire.call("run", id="mine", skill=name, host_skills=["send"])
+        request = request_in(wire)
+        assert [request["params"][key] for key in ("id", "skill", "input", "caller")] == ["mine", "send", {}, name]
+        wire.sock.sendall(2 * (json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": 7}).encode() + b"\n"))
+        request_in(wire)
+        wire.sock.shutdown(socket.SHUT_WR)
+        result = wire.answer()["result"]
+    first, *others = result["envelope"]["data"]
+    assert (first["data"], result["run_id"]) == (7, request["params"]["run_id"])
+    assert ["closed" in other["error"] for other in others] == [True, True]
+
+
+def test_a_detached_run_is_served_by_whoever_is_attached_and_asks_only_once(lab):
+    context, workspace = lab.workspace()
+    body = """
+        answers = []
+        for turn in "abc":
+            while not os.path.exists(turn): await asyncio.sleep(0.01)
+            answers.append(await ctx["call_skill"]("word_count", {"text": turn}))
+            open(turn + "-done", "w").close()
+        return answers
+    """
+    (workspace / "a").touch()
+    run_id = lab.client.run(lab.handler(body), context=context, detach=True, host_skills={"word_count": print}).run_id
+    eventually((workspace / "a-done").exists)
+    with Wire(lab) as wire:
+        wire.call("runs.attach", run_id=run_id, host_skills=["word_count"])
+        wire.read()
+        (workspace / "b").touch()
+        request_in(wire)
+    eventually((workspace / "b-done").exists)
+    skills = {"word_count": lambda input, context: input["text"]}
+    absent, dropped, served = data(
+        lab.client.attach(run_id, host_skills=skills, on_event=lambda _: (workspace / "c").touch())
+    )
+    assert ("no client" in absent["error"], "closed" in dropped["error"], served["data"]) == (True, True, "c")
