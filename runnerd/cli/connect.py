@@ -37,7 +37,7 @@ def skill_name(options: argparse.Namespace) -> str:
 
 
 def wants_own_engine(options: argparse.Namespace, workspace: str | None) -> bool:
-    return bool(options.skills or options.config or options.profiles or workspace)
+    return bool(options.skills or options.config or options.profiles or workspace or getattr(options, "state", None))
 
 
 @contextmanager

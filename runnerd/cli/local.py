@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from runnerd import beneath, places
-from runnerd.cli.terminal import Stop
+from runnerd.cli.terminal import Stop, say
 from runnerd.runs.site import Site
 from runnerd.sandbox import ownership
 from runnerd.sandbox.profiles import ConfigError
@@ -19,7 +19,7 @@ from runnerd.store.schema import StoreError
 from runnerd.store.store import open_store, store_in_memory
 
 
-def site(options: argparse.Namespace, workspace: str | None = None, **flags: str) -> Site:
+def site(options: argparse.Namespace, workspace: str | None = None, **flags: str | None) -> Site:
     logs.configure(logging.ERROR)
     try:
         config = load_config(options.config, {"skills": options.skills, "profiles": options.profiles, **flags})
@@ -38,7 +38,9 @@ def engine(
             os.makedirs(workspace, exist_ok=True)
         except OSError as error:
             raise Stop(f"--workspace {workspace}: {error.strerror}.") from None
-    here = site(options, workspace)
+    here = site(options, workspace, state=getattr(options, "state", None))
+    if stored:
+        say(f"Without a daemon, in {here.settings.state} and {here.workspaces.root}.")
     with ExitStack() as stack:
         if workspace and (account := here.account_to_let_in):
             stack.callback(_give_back, account, stack.enter_context(beneath.held(os.open(workspace, beneath.FOLDER))))

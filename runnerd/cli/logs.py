@@ -1,6 +1,7 @@
 """Print a run's events, and its envelope if it is over. With -f, the exit status is that of `runnerd run`."""
 
 import argparse
+import os
 import sys
 
 from runnerd.cli import connect, values
@@ -13,6 +14,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", type=values.text, help="an id, or its first 6 characters")
     add("-f", "--follow", action="store_true", help="go on until the run is over; Ctrl-C leaves it running")
+    add("--download", metavar="DIR", help="copy the run's artifacts here")
     add("--json", action="store_true", help="print each event, and then the result, on a line")
     connect.describe_daemon(parser)
 
@@ -29,6 +31,10 @@ def main(options: argparse.Namespace) -> Exit:
 
     with Client(options.socket) as client:
         run = client.attach(options.run, follow=options.follow, on_event=show)
+        printer.finish()
+        if isinstance(run, RunResult):
+            for path in _artifacts(client, run, options.download):
+                say(f"artifact: {path.replace(chr(10), '?')}")
     if options.json:
         print_json(run, indent=False)
     elif isinstance(run, RunResult):
@@ -39,6 +45,13 @@ def main(options: argparse.Namespace) -> Exit:
         printer.finish()
         print_json(run.envelope)
     else:
-        printer.finish()
         say(f"{run.run_id} is {run.status}. Follow it with -f.")
     return exit_for(run) if options.follow and isinstance(run, RunResult) else Exit.OK
+
+
+def _artifacts(client: Client, run: RunResult, folder: str | None) -> list[str]:
+    if not folder:
+        return [f"{run.workspace_dir}/{artifact.path}" for artifact in run.artifacts]
+    from runnerd.cli.downloads import download
+
+    return download(client, {"workspace_dir": run.workspace_dir}, run.artifacts, os.path.abspath(folder))

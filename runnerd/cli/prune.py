@@ -14,6 +14,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="say what would go, and remove nothing")
     add("--json", action="store_true", help="print the whole answer")
     add("--config", metavar="FILE", help="the config of a daemon that is stopped")
+    add("--state", metavar="DIR", help="or its state folder")
     connect.describe_daemon(parser)
     parser.set_defaults(skills=None, profiles=None)
 

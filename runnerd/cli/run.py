@@ -103,7 +103,7 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
         context["workspace_dir"] = workspace
     elif not context.get("workspace_dir") and not context.get("role_id"):
         context["role_id"] = "cli"
-        context["session_id"] = context.get("session_id") or _new_session(options.idempotency_key)
+        context["session_id"] = context.get("session_id") or _new_session(options, context)
     return {
         "input": values.json_object("--input", options.input) | values.pairs(options.pairs, "Input"),
         "context": context,
@@ -120,12 +120,12 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
     }
 
 
-def _new_session(key: str | None) -> str:
-    if not key:
+def _new_session(options: argparse.Namespace, context: Json) -> str:
+    if not options.idempotency_key:
         return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-    import hashlib
+    from runnerd.cli.uploads import keyed_session
 
-    return f"key-{hashlib.sha256(key.encode()).hexdigest()[:24]}"  # a retry must name the same workspace
+    return keyed_session(options.idempotency_key, context, options.file)
 
 
 def _model(options: argparse.Namespace) -> Json:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from runnerd.cli import connect
 from runnerd.cli.terminal import Exit
-from runnerd.client.connections import Connections
+from runnerd.client.connections import Connections, DaemonUnavailable
 
 _CHUNK = 256 * 1024
 
@@ -20,29 +20,33 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> Exit:
+    ended_here = threading.Event()
     with Connections(options.socket).take() as sock:
-        threading.Thread(target=_forward_requests, args=(sock, options.close_at_eof), daemon=True).start()
-        threading.Thread(target=_close_with_the_reader, args=(sock,), daemon=True).start()
+
+        def shut(how: int) -> None:
+            ended_here.set()
+            with suppress(OSError):
+                sock.shutdown(how)
+
+        def requests() -> None:
+            with suppress(OSError):
+                while data := os.read(0, _CHUNK):
+                    sock.sendall(data)
+            shut(socket.SHUT_RDWR if options.close_at_eof else socket.SHUT_WR)
+
+        def reader_leaves() -> None:
+            """Or a silent run would go on until it had something to say to nobody."""
+            poll = select.poll()
+            poll.register(1, select.POLLERR | select.POLLHUP)
+            poll.poll()
+            shut(socket.SHUT_RDWR)
+
+        for target in (requests, reader_leaves):
+            threading.Thread(target=target, daemon=True).start()
         with open(1, "wb", closefd=False) as output, suppress(ConnectionResetError):
             while data := sock.recv(_CHUNK):
                 output.write(data)
                 output.flush()
+    if not ended_here.is_set():
+        raise DaemonUnavailable("The daemon closed the connection.")
     return Exit.OK
-
-
-def _forward_requests(sock: socket.socket, close_at_eof: bool) -> None:
-    with suppress(OSError):
-        try:
-            while data := os.read(0, _CHUNK):
-                sock.sendall(data)
-        finally:
-            sock.shutdown(socket.SHUT_RDWR if close_at_eof else socket.SHUT_WR)
-
-
-def _close_with_the_reader(sock: socket.socket) -> None:
-    """Or a silent run would go on until it had something to say to nobody."""
-    poll = select.poll()
-    poll.register(1, select.POLLERR | select.POLLHUP)
-    poll.poll()
-    with suppress(OSError):
-        sock.shutdown(socket.SHUT_RDWR)

@@ -1,14 +1,17 @@
 """`--file`: copies files into a run's workspace through the socket, so the daemon may be another user's."""
 
+import hashlib
 import mimetypes
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from typing import BinaryIO
 
 from runnerd.cli.terminal import Stop
 from runnerd.client.blocking import Client
 from runnerd.client.connections import DaemonUnavailable
+from runnerd.contract.caller import Owner
 from runnerd.contract.messages import MAX_CHUNK, Json
 
 
@@ -30,6 +33,15 @@ def with_files(client: Client, context: Json, paths: list[str]) -> Json:
         attachments.append({"type": kind, "filename": name, "local_path": local_path})
     earlier = context.get("attachments") or []
     return context | {"attachments": earlier + attachments if isinstance(earlier, list) else earlier}
+
+
+def keyed_session(key: str, context: Json, paths: list[str]) -> str:
+    """A retry must name the same workspace. Another owner, or a file that has changed, must not."""
+    digest = hashlib.sha256(ascii((Owner.of(context), key)).encode())
+    for path in filter(os.path.isfile, paths):
+        with suppress(OSError), open(path, "rb") as file:  # the upload will say what is wrong
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"key-{digest.hexdigest()[:24]}"
 
 
 def _upload(client: Client, context: Json, name: str, file: BinaryIO) -> str:

@@ -39,6 +39,7 @@ def fingerprint(request: RunRequest) -> str:
     where += [request.context.get(key) or "" for key in ("workspace_dir", "attachments")]
     what = [request.skill, request.input, request.script, request.args, request.stdin, sorted(request.env)]
     how = [request.packages, request.profile, request.limits, request.allow_hosts]
+    what += [request.context["skill_args"]] if request.context.get("skill_args") else []
     return hashlib.sha256(msgspec.json.encode([where, what, how], order="sorted")).hexdigest()
 
 

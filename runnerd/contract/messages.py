@@ -128,7 +128,7 @@ class WriteFile(Params, frozen=True):
 
 class RemoveFile(Params, frozen=True):
     context: Json
-    path: _Path
+    path: Annotated[str, Meta(min_length=1, max_length=4096)]  # a host's unset variable must not mean all of it
 
 
 class Event(Struct, frozen=True, omit_defaults=True):

@@ -19,6 +19,7 @@ from runnerd.skills.skill import Skill
 from runnerd.skills.tools import SCRIPT_CALL
 
 _SECRET_NAME = re.compile("KEY$|TOKEN$|SECRET|PASS(WORD|WD)?$|CREDENTIAL|COOKIE", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"[\w+.-]+://[^:/@]*:([^/@]+)@")
 _SECRET_LENGTH = 16  # a declared value this long is taken for a secret whatever its name; `markdown` isn't
 
 
@@ -117,8 +118,10 @@ def _declared_variables(request: RunRequest, skill: Skill, context: Json) -> dic
 
 
 def _secrets(request: RunRequest, context: Json, provided: dict[str, str], declared: dict[str, str]) -> Secrets:
-    named = [*provided.items(), *declared.items(), *contexts.member_object(context, "skill_configs").items()]
-    found = [value for name, value in named if isinstance(value, str) and _SECRET_NAME.search(name)]
+    sources = (provided, declared, *(contexts.member_object(context, key) for key in ("skill_configs", "skill_config")))
+    named = [(name, value) for source in sources for name, value in source.items() if isinstance(value, str)]
+    found = [value for name, value in named if _SECRET_NAME.search(name)]
+    found += [url[1] for _, value in named if (url := _PASSWORD_IN_URL.match(value))]
     long = [value for value in declared.values() if len(value) >= _SECRET_LENGTH]
     return Secrets([*request.env.values(), *long, *found[: environment.MAX_VARIABLES]])
 

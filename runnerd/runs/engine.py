@@ -9,7 +9,7 @@ import structlog
 import trio
 
 from runnerd.contract import caller, rpc
-from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunRecord, RunRequest, RunResult
+from runnerd.contract.messages import DaemonStatus, Enforcement, Json, RunRecord, RunResult
 from runnerd.contract.outcome import Outcome, Rejected, failure
 from runnerd.contract.version import PROTOCOL, __version__
 from runnerd.runs import cures, verdict
@@ -56,14 +56,14 @@ class Engine:
         entry = await self._admit(run)
         return entry.result or await self._carry_out(entry)
 
-    async def submit(self, request: RunRequest, meanwhile: AbstractContextManager[object]) -> Known:
+    async def submit(self, run: Run, meanwhile: AbstractContextManager[object]) -> Known:
         """A detached or keyed run, once it is on disk; or the earlier one of its key. It goes on by itself."""
 
         async def carry_out(entry: Entry) -> None:
             with meanwhile:
                 await self._carry_out(entry)
 
-        run, key = Run(request), request.idempotency_key
+        request, key = run.request, run.request.idempotency_key
         async with self._key_locks.setdefault((run.owner, key or run), trio.Lock()):
             if key and (earlier := await self.ledger.with_key(run.owner, key)):
                 if earlier.fingerprint != caller.fingerprint(request):

@@ -33,6 +33,7 @@ class Ledger:
         self._numbers = itertools.count(store.last_number + 1)
         self._entries: dict[str, Entry] = {}
         self._keyed: dict[tuple[Owner, str], Entry] = {}
+        self._searches = trio.CapacityLimiter(1)
         self.recorder = Recorder(store, self._forget)
         nursery.start_soon(self.recorder.keep_writing)
 
@@ -102,7 +103,11 @@ class Ledger:
 
     async def page(self, request: ListRuns) -> RunList:
         await self.recorder.commit()
-        return await trio.to_thread.run_sync(self.store.page, request)
+        page = await trio.to_thread.run_sync(self.store.page, request, limiter=self._searches)
+        if not self.recorder.problem:
+            return page
+        now = (entry.row().record if (entry := self._entries.get(one.run_id)) else one for one in page.runs)
+        return RunList([record for record in now if request.status in (None, record.status)], page.next_cursor)
 
     async def state(self, known: Known, wait: float = 0) -> RunResult | Pending:
         if isinstance(known, Entry):
@@ -112,7 +117,8 @@ class Ledger:
             return known.result or Pending(known.run_id, known.run.status)
         if result := await trio.to_thread.run_sync(self.store.result, known.number):
             return result
-        raise _unknown(known.run_id)
+        message = f"The run {known.run_id} is over, but its result and events are no longer kept (keep_runs_mb)."
+        raise rpc.RpcError(rpc.UNKNOWN_RUN, message)
 
     async def replay(self, known: Known, seq: int, listener: Listener, *, follow: bool = True) -> RunResult | Pending:
         """The events after `seq`, at the listener's own pace: it holds up neither the run nor another listener."""

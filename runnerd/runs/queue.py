@@ -12,8 +12,12 @@ import trio
 from runnerd.contract.outcome import Rejected
 from runnerd.runs.run import Run
 from runnerd.runs.settings import Settings
+from runnerd.sandbox.profiles import MIB
 
 _MAX_HINT_SEC = 60
+# Of the requests that are admitted. It leaves some of what the socket may buffer for other methods.
+MAX_BYTES = 192 * MIB
+MAX_BYTES_PER_ORG = 64 * MIB
 
 
 @dataclass(eq=False)
@@ -26,7 +30,9 @@ class _Claim:
 class _Line:
     turn: int  # when it formed, or last had a slot; of two lines with equal shares the earlier goes first
     admitted: int = 0
+    size: int = 0  # of their requests
     running: int = 0
+    memory_mb: int = 0
     waiting: deque[_Claim] = field(default_factory=deque)
 
 
@@ -36,6 +42,7 @@ class Queue:
         self._lines: dict[str, _Line] = {}
         self._turns = itertools.count()
         self._admitted = 0
+        self._size = 0
         self._typical_sec = 1.0
         self.running = 0
         self.waiting = 0
@@ -45,16 +52,30 @@ class Queue:
         """A place, from before the run is prepared until `dismiss`."""
         settings = self._settings()
         line = self._lines.get(run.owner.org_id) or _Line(next(self._turns))
-        if self._admitted >= settings.max_concurrent + settings.max_queued:
+        places = settings.max_concurrent + settings.max_queued
+        if self._admitted >= places and self._admitted - self._flood_beside(line) >= places:
             raise self._busy(line, f"The queue is full: {settings.max_queued} runs can wait.")
         if line.admitted >= settings.slots_per_org + settings.max_queued_per_org:
             raise self._busy(line, f"The queue is full: {settings.max_queued_per_org} of one organisation can wait.")
+        if line.size + run.size > MAX_BYTES_PER_ORG or self._size + run.size > MAX_BYTES:
+            limits = f"{MAX_BYTES_PER_ORG // MIB} MiB of one organisation and {MAX_BYTES // MIB} MiB in all"
+            raise self._busy(line, f"The queue is full: it holds requests of {limits}.")
         self._lines[run.owner.org_id] = line
+        line.size += run.size
+        self._size += run.size
         line.admitted += 1
         self._admitted += 1
 
+    def _flood_beside(self, line: _Line) -> int:
+        """What another line holds beyond half of the queue. That doesn't count against this one."""
+        settings = self._settings()
+        longest = max((other.admitted for other in self._lines.values() if other is not line), default=0)
+        return max(longest - settings.max_concurrent - math.ceil(settings.max_queued / 2), 0)
+
     def dismiss(self, run: Run) -> None:
         line = self._lines[run.owner.org_id]
+        line.size -= run.size
+        self._size -= run.size
         line.admitted -= 1
         self._admitted -= 1
         if not line.admitted:
@@ -83,7 +104,7 @@ class Queue:
     def hand_out(self) -> None:
         settings = self._settings()
         while self.waiting and self.running < settings.max_concurrent:
-            ready = [line for line in self._lines.values() if line.waiting and line.running < settings.slots_per_org]
+            ready = [line for line in self._lines.values() if line.waiting and _within_its_share(line, settings)]
             line = min(ready, key=lambda line: (line.running, line.turn), default=None)
             # Nobody overtakes a run that waits for memory, or a large one would never start. Alone, any may.
             if not line or (self.running and self.memory_mb + line.waiting[0].memory_mb > settings.max_memory_mb):
@@ -96,6 +117,7 @@ class Queue:
     def _count(self, line: _Line, claim: _Claim, sign: int) -> None:
         line.turn = next(self._turns)
         line.running += sign
+        line.memory_mb += sign * claim.memory_mb
         self.running += sign
         self.memory_mb += sign * claim.memory_mb
 
@@ -115,3 +137,12 @@ class Queue:
         seconds = self._typical_sec * (len(line.waiting) + 1) / max(line.running, 1)
         hint = min(max(math.ceil(seconds), 1), _MAX_HINT_SEC)
         return Rejected("busy", f"{cause} Try again in {hint} s.", retry_after_sec=hint)
+
+
+def _within_its_share(line: _Line, settings: Settings) -> bool:
+    """A cap on an organisation's slots is the same share of the memory."""
+    slots = settings.slots_per_org
+    if not line.running or slots == settings.max_concurrent:
+        return True
+    memory_mb = settings.max_memory_mb * slots / settings.max_concurrent
+    return line.running < slots and line.memory_mb + line.waiting[0].memory_mb <= memory_mb

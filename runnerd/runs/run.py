@@ -27,9 +27,10 @@ Listener = Callable[[Json], Awaitable[None]]
 
 
 class Run:
-    def __init__(self, request: RunRequest, *listeners: Listener) -> None:
+    def __init__(self, request: RunRequest, *listeners: Listener, size: int = 0) -> None:
         self.id = os.urandom(12).hex()
         self.request = request
+        self.size = size  # of that request, in bytes
         self.owner = caller.Owner.of(request.context)
         self.detached = request.detach
         self.listeners = list(listeners)

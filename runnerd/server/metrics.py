@@ -1,17 +1,49 @@
 """Prometheus metrics. Labels come from fixed sets and the operator's profiles, never from a caller or a skill."""
 
+import socket
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from socketserver import ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, make_wsgi_app
 
 from runnerd.contract.messages import RunRecord
 from runnerd.contract.outcome import REASONS
 from runnerd.runs.engine import Engine
 from runnerd.sandbox.profiles import MIB, ConfigError
 
+_MAX_SCRAPES = 16
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _BYTES = tuple(2**power * MIB for power in range(4, 14))
+
+
+class _Scrape(WSGIRequestHandler):
+    timeout = 5
+
+    def log_message(self, *_: Any) -> None:
+        """Stderr is the daemon's log."""
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    """The library's own has a thread for every connection, for as long as that stays silent."""
+
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._room = threading.Semaphore(_MAX_SCRAPES)
+        super().__init__((host, port), _Scrape)
+
+    def verify_request(self, *_: Any) -> bool:
+        return self._room.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with suppress(Exception):
+            super().finish_request(request, client_address)
+        self._room.release()
 
 
 @contextmanager
@@ -19,10 +51,12 @@ def serving(address: str, engine: Engine) -> Iterator[int]:
     """Yields the port, which the kernel chooses if the address has 0."""
     host, _, port = address.rpartition(":")
     try:
-        server, _ = start_http_server(int(port), host.strip("[]") or "127.0.0.1", _registry(engine))
+        server = _Server(host.strip("[]") or "127.0.0.1", int(port))
     except (OSError, OverflowError) as error:
         raise ConfigError(f"`metrics`: can't listen on {address}: {error}") from None
     with server:
+        server.set_app(make_wsgi_app(_registry(engine)))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server.server_port
         finally:

@@ -30,10 +30,10 @@ class RunMethods:
     async def run(self, connection: Connection, call: rpc.Call) -> RunResult | Pending:
         request, notify = call.params(RunRequest), partial(connection.notify, call)
         if not (request.detach or request.idempotency_key):
-            run = Run(request, notify)
+            run = Run(request, notify, size=call.size)
             with connection.on_close(partial(run.stop, "cancelled")):
                 return await self._engine.run(run)
-        known = await self._engine.submit(request, connection.budget.holding(call.size))
+        known = await self._engine.submit(Run(request, size=call.size), connection.budget.holding(call.size))
         if request.detach and isinstance(known, Entry):
             return known.result or Pending(known.run_id, known.run.status)
         if request.detach:

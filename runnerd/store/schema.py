@@ -21,12 +21,17 @@ MIGRATIONS = (
         skill TEXT NOT NULL,
         status TEXT NOT NULL,
         finished_at REAL,
-        record TEXT NOT NULL,  -- JSON, as runs.list gives it
-        result TEXT  -- JSON, as runs.get gives it
+        record TEXT NOT NULL  -- JSON, as runs.list gives it
     );
     CREATE UNIQUE INDEX runs_by_key ON runs (org_id, user_id, key) WHERE key IS NOT NULL;
     CREATE INDEX runs_by_owner ON runs (org_id, user_id);
     CREATE INDEX runs_by_age ON runs (finished_at);
+    CREATE TABLE results (
+        number INTEGER PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
+        durable INTEGER NOT NULL,  -- detached or keyed: somebody may come for it yet
+        result TEXT NOT NULL  -- JSON, as runs.get gives it
+    );
+    CREATE INDEX results_by_worth ON results (durable);
     CREATE TABLE events (
         number INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
         seq INTEGER NOT NULL,

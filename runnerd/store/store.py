@@ -8,22 +8,20 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from runnerd import beneath
 from runnerd.contract.caller import Owner
-from runnerd.contract.messages import Json, ListRuns, RunList, RunRecord, RunResult
+from runnerd.contract.messages import Json, ListRuns, LiveStatus, RunList, RunRecord, RunResult
 from runnerd.contract.outcome import INTERRUPTED
 from runnerd.store.schema import StoreError, damaged, open_current
 
 MAX_LISTED = 1000
 _EVENT_BYTES = 256 * 1024  # of one read
 _REMOVED_AT_ONCE = 200  # runs or events; new results wait for no more than that
-_SIZE = """(
-    SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
-)"""
+_RECORD_SIZE = 1024  # about, with its indexes
 
 
 class Row(NamedTuple):
@@ -51,7 +49,10 @@ def open_store(state: str) -> Iterator["Store"]:
             lock = stack.enter_context(beneath.held(os.open(os.path.join(state, "daemon.lock"), os.O_CREAT, 0o600)))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             writer = stack.enter_context(closing(open_current(path)))
-            store = Store(writer, stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False))))
+            reader, searcher = (
+                stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False))) for _ in range(2)
+            )
+            store = Store(writer, reader, searcher)
             store.interrupt_unfinished()
         except BlockingIOError:
             raise StoreError(f"a daemon uses {state} already. Stop it, or choose another --state") from None
@@ -66,15 +67,17 @@ def open_store(state: str) -> Iterator["Store"]:
 def store_in_memory() -> Iterator["Store"]:
     """For a command that runs without a daemon, and leaves the state folder's store to the daemon."""
     with closing(open_current(None)) as db:
-        yield Store(db, db)
+        yield Store(db, db, db)
 
 
 class Store:
-    """A connection for writing and one for reading, so that a long search holds up no result."""
+    """A connection each for writing, looking up and searching, so that a long search holds up no run."""
 
-    def __init__(self, writer: sqlite3.Connection, reader: sqlite3.Connection) -> None:
-        self._writer, self._writing = writer, threading.Lock()
-        self._reader, self._reading = reader, self._writing if reader is writer else threading.Lock()
+    def __init__(self, writer: sqlite3.Connection, reader: sqlite3.Connection, searcher: sqlite3.Connection) -> None:
+        locks = {db: threading.Lock() for db in (writer, reader, searcher)}
+        self._writer, self._writing = writer, locks[writer]
+        self._reader, self._reading = reader, locks[reader]
+        self._searcher, self._searching = searcher, locks[searcher]
         self._syncs = True
         self.last_number: int = self._read("SELECT coalesce(max(number), 0) FROM runs")[0][0]
 
@@ -86,16 +89,18 @@ class Store:
             if sync != self._syncs:
                 db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
                 self._syncs = sync
-            if len(rows) + len(events) > 1:
-                db.execute("BEGIN")
+            db.execute("BEGIN")
             for number, owner, key, fingerprint, record, result in rows:
-                columns = (record.skill, record.status, record.finished_at, _json(record), result and _json(result))
+                columns = (record.skill, record.status, record.finished_at, _json(record))
                 db.execute(
-                    "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (number) DO UPDATE SET "
+                    "INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (number) DO UPDATE SET "
                     "key = excluded.key, skill = excluded.skill, status = excluded.status, "
-                    "finished_at = excluded.finished_at, record = excluded.record, result = excluded.result",
+                    "finished_at = excluded.finished_at, record = excluded.record",
                     (number, record.run_id, *owner, key, fingerprint, *columns),
                 )
+                if result:
+                    durable = bool(key or record.detached)
+                    db.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", (number, durable, _json(result)))
             if events:
                 values = ((number, event["seq"], _json(event)) for number, event in events)
                 db.executemany("INSERT OR IGNORE INTO events VALUES (?, ?, ?)", values)
@@ -143,7 +148,7 @@ class Store:
         return next((Found(*row) for row in self._read(query, *owner, key)), None)
 
     def result(self, number: int) -> RunResult | None:
-        rows = self._read("SELECT result FROM runs WHERE number = ? AND result IS NOT NULL", number)
+        rows = self._read("SELECT result FROM results WHERE number = ?", number)
         return msgspec.json.decode(rows[0][0], type=RunResult) if rows else None
 
     def events(self, number: int, after_seq: int) -> list[Json]:
@@ -159,13 +164,16 @@ class Store:
 
     def page(self, request: ListRuns) -> RunList:
         """The newest first."""
-        whose, ids = _whose(None if request.context is None else Owner.of(request.context))
+        going = request.status in get_args(LiveStatus)  # these are few, and have an index
+        whose, ids = _whose(None if request.context is None else Owner.of(request.context), index=not going)
+        source = "runs INDEXED BY runs_by_age WHERE finished_at IS NULL AND" if going else "runs WHERE"
         limit = min(request.limit, MAX_LISTED)
-        rows = self._read(
-            f"SELECT number, record FROM runs WHERE {whose} AND number < ? "
-            "AND skill = coalesce(?, skill) AND status = coalesce(?, status) ORDER BY number DESC LIMIT ?",
-            *(*ids, int(request.cursor or 2**62), request.skill, request.status, limit + 1),
-        )
+        with self._searching:
+            rows = self._searcher.execute(
+                f"SELECT number, record FROM {source} {whose} AND number < ? "
+                "AND skill = coalesce(?, skill) AND status = coalesce(?, status) ORDER BY number DESC LIMIT ?",
+                (*ids, int(request.cursor or 2**62), request.skill, request.status, limit + 1),
+            ).fetchall()
         records = [msgspec.json.decode(text, type=RunRecord) for _, text in rows[:limit]]
         return RunList(records, str(rows[limit - 1][0]) if len(rows) > limit else None)
 
@@ -173,12 +181,8 @@ class Store:
         return int(self._read("SELECT count(*) FROM runs WHERE finished_at < ?", moment)[0][0])
 
     def size(self) -> int:
-        return int(self._read(f"SELECT {_SIZE}")[0][0])
-
-    def _size_without_events(self) -> int:
-        """On the low side: with its index and the unused ends of pages, an event takes up to twice its length."""
-        events = "(SELECT 2 * total(length(CAST(event AS BLOB))) FROM events)"
-        return int(self._read(f"SELECT {_SIZE} - {events}")[0][0])
+        pages = "SELECT (page_count - freelist_count) * page_size"
+        return int(self._read(f"{pages} FROM pragma_page_count, pragma_freelist_count, pragma_page_size")[0][0])
 
     def _read(self, query: str, *values: object) -> list[Any]:
         with self._reading:
@@ -193,17 +197,31 @@ class Store:
         return forgotten
 
     def shrink_to(self, size: int) -> int:
-        """Events go before any record does, so that a run which prints much doesn't cost others their results."""
+        """Results and events go before records and keys, so that nobody's large output makes another's run twice."""
+        if self.size() <= size:
+            return 0
+        size += self._size_of_unfinished()
         forgotten = 0
+        # Records get half, or in time they would leave no room for anything else.
+        surplus = self._read("SELECT count(*) FROM runs")[0][0] - size // 2 // _RECORD_SIZE
         while self.size() > size:
-            query = "SELECT events.rowid FROM events CROSS JOIN runs USING (number) WHERE finished_at IS NOT NULL"
-            if events := self._read(f"{query} ORDER BY events.number, seq LIMIT ?", _REMOVED_AT_ONCE):
-                self._remove("events", "rowid", events)
-            elif self._size_without_events() > size and (numbers := self._oldest(math.inf, _REMOVED_AT_ONCE // 10)):
+            if surplus > forgotten and (numbers := self._oldest(math.inf, min(surplus - forgotten, _REMOVED_AT_ONCE))):
+                forgotten += self._remove("runs", "number", numbers)
+            elif numbers := self._read("SELECT number FROM results ORDER BY durable, number LIMIT 1"):
+                self._remove("results", "number", numbers)  # first, so that a replay that loses events ends in an error
+                query = f"SELECT rowid FROM events WHERE number = ? LIMIT {_REMOVED_AT_ONCE}"
+                while events := self._read(query, *numbers[0]):
+                    self._remove("events", "rowid", events)
+            elif numbers := self._oldest(math.inf, 1):
                 forgotten += self._remove("runs", "number", numbers)
             else:
                 break
         return forgotten
+
+    def _size_of_unfinished(self) -> int:
+        """On the high side: with its index and the unused ends of pages, an event takes up to twice its length."""
+        query = "SELECT total(length(CAST(event AS BLOB))) FROM runs CROSS JOIN events USING (number)"
+        return 2 * int(self._read(f"{query} WHERE finished_at IS NULL")[0][0])
 
     def _oldest(self, before: float, limit: int) -> list[Any]:
         return self._read("SELECT number FROM runs WHERE finished_at < ? ORDER BY finished_at LIMIT ?", before, limit)

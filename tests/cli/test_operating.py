@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import jsonschema_rs
 import pytest
@@ -60,10 +61,36 @@ def test_logs_of_a_plain_run_are_the_ends_of_its_output(lab):
     assert lines(ask(lab, "logs", result.run_id)) == ["out", "err", '{"success":true,"data":1}']
 
 
-def test_a_key_on_the_command_line_runs_once(lab):
-    name = lab.handler("return os.urandom(8).hex()")
-    first, second = (lines(ask(lab, "run", name, "--idempotency-key", name)) for _ in range(2))
-    assert first == second
+def test_a_key_on_the_command_line_runs_once_in_a_workspace_of_its_owners(lab, tmp_path):
+    name = lab.handler("return os.urandom(8).hex(), os.getcwd()")
+    (file := tmp_path / "file").write_text("first")
+
+    def run(org):
+        return ask(
+            lab, "run", name, "--idempotency-key", name, "--file", file, "--context", json.dumps({"org_id": org})
+        )
+
+    first, retry, others = (json.loads(run(org).stdout)["data"] for org in "aab")
+    assert first == retry and first[1] != others[1]
+    file.write_text("changed")
+    assert b"another request" in run("a").stderr
+    assert Path(first[1], "file").read_text() == "first"
+
+
+def test_logs_fetch_a_detached_runs_artifacts(lab, tmp_path):
+    (run_id,) = lines(ask(lab, "run", lab.program("echo made >file"), "--detach"))
+    assert f"artifact: {tmp_path}/file" in ask(lab, "logs", "-f", run_id, "--download", tmp_path).stderr.decode()
+    assert (tmp_path / "file").read_text() == "made\n"
+
+
+def test_stdio_says_when_the_daemon_has_gone():
+    with open_lab() as lab:
+        argv = command("stdio", "--socket", lab.daemon.socket)
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as relay:
+            relay.stdin.write(b"{}\n")
+            relay.stdout.readline()
+            lab.daemon.process.kill()
+            assert relay.wait() == 4
 
 
 @pytest.mark.parametrize(
@@ -93,7 +120,7 @@ def test_prune_works_with_a_daemon_and_on_a_stopped_ones_state(tmp_path):
             "Would remove runs: 1, environments: 0, workspaces: 1",
         ]
         assert b"already" in cli("prune", "--config", config).stderr
-    pruned = json.loads(cli("prune", "--config", config, "--runs", "0", "--json").stdout)
+    pruned = json.loads(cli("prune", "--state", state["state"], "--runs", "0", "--json").stdout)
     assert (pruned["runs"], workspace.exists()) == (1, True)
     assert cli("prune", "--config", config, "--workspaces", "0").returncode == 0
     assert not workspace.exists()

@@ -30,7 +30,7 @@ def test_any_other_change_makes_another_request():
     changes = {"skill": "b", "input": {}, "script": "s", "args": ["a"], "stdin": "", "env": {}, "packages": ["p"]}
     changes |= {"profile": "p", "limits": {"pids": 1}, "allow_hosts": ["h"]}
     assert [key for key, value in changes.items() if is_the_same({key: value})] == []
-    places = ["role_id", "session_id", "project_id", "workspace_dir", "attachments", "actor_id"]
+    places = ["role_id", "session_id", "project_id", "workspace_dir", "attachments", "actor_id", "skill_args"]
     assert [key for key in places if is_the_same({"context": {key: "other"}})] == []
 
 

@@ -82,3 +82,9 @@ def test_text_that_json_cannot_carry_does_not_break_the_store(lab, front):
     lab.skill({"SKILL.md": f"---\n{front}\n---\n", "handler.py": "def execute(a, b): return 1"}, name="odd")
     result = lab.run("odd")
     assert record_of(lab, result).status == result.status
+
+
+def test_a_printed_config_is_stored_without_its_secrets(lab):
+    context = {"skill_config": {"token": "hush-one"}, "skill_configs": {"dsn": "postgres://u:hush-two@db/x"}}
+    result = lab.client.get_run(lab.python("print(ctx['skill_config'], ctx['dsn'])", context=context).run_id)
+    assert result.stdout == "{'token': '***'} postgres://u:***@db/x\n"

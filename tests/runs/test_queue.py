@@ -69,6 +69,11 @@ ORDERS = {
         {"max_concurrent": 4, "max_concurrent_per_org": 1},
         [0, 10, 1],
     ),
+    "and as much of the memory": (
+        [job("a", memory=50), job("a", memory=50), job("b", at=1)],
+        {"max_concurrent": 4, "max_concurrent_per_org": 2},
+        [0, 10, 1],
+    ),
     "memory that may be used counts": ([job("a", memory=50)] * 3, {"max_concurrent": 4}, [0, 0, 10]),
     "one too large for the machine runs alone": ([job("a", memory=500), job("b")], {"max_concurrent": 4}, [0, 10]),
     "small ones don't starve a large one": (
@@ -94,6 +99,28 @@ def test_a_full_queue_refuses_at_once_and_one_organisation_cannot_fill_it():
     fates = play([job("a")] * 4 + [job("b")] * 2, max_queued=3, max_queued_per_org=2)
     assert [fate["at"] if isinstance(fate, dict) else "ran" for fate in fates] == ["ran", "ran", "ran", 0, "ran", 0]
     assert ["one organisation" in fates[number]["error"] for number in (3, 5)] == [True, False]
+
+
+def test_a_flood_that_fills_a_short_queue_leaves_others_half_as_many_places():
+    fates = play([job("a")] * 30 + [job("b")] * 30, max_queued=20)
+    assert [sum(isinstance(fate, int) for fate in own) for own in (fates[:30], fates[30:])] == [21, 10]
+
+
+def test_large_requests_fill_their_organisations_share_first():
+    queue = Queue(Settings)
+
+    def admitted(org):
+        runs = []
+        with pytest.raises(Rejected, match="MiB"):  # noqa: PT012
+            for _ in range(20):
+                queue.admit(run := Run(RunRequest("a", context={"org_id": org}), size=15 * 2**20))
+                runs.append(run)
+        return runs
+
+    first, *others = map(admitted, "abcd")
+    assert [len(runs) for runs in (first, *others)] == [4, 4, 4, 0]
+    queue.dismiss(first[0])
+    assert len(admitted("d")) == 1
 
 
 def test_a_run_gives_up_after_queue_sec_and_those_behind_it_move_up():

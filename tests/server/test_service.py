@@ -4,7 +4,9 @@ import http.client
 import json
 import signal
 import socket
+from contextlib import ExitStack
 
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -145,3 +147,12 @@ def test_metrics_are_off_by_default_and_a_taken_port_is_an_error(lab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = cli("serve", "--metrics", f"127.0.0.1:{taken.getsockname()[1]}")
     assert (done.returncode, b"`metrics`: can't listen" in done.stderr) == (2, True)
+
+
+def test_silent_connections_to_the_metrics_hold_few_threads():
+    with open_lab(metrics="127.0.0.1:0") as lab, ExitStack() as stack:
+        address = ("127.0.0.1", logged(lab, "ready")[0]["metrics_port"])
+        for _ in range(40):
+            last = stack.enter_context(socket.create_connection(address, PATIENCE))
+        assert last.recv(1) == b""
+        assert psutil.Process(lab.daemon.process.pid).num_threads() < 30

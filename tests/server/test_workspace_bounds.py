@@ -28,3 +28,10 @@ def test_no_context_leads_through_a_link_or_out(lab, tmp_path):
             with pytest.raises(RpcError, match="-32602"):
                 call(context, "secret")
     assert (outside / "secret").read_text() == "x"
+
+
+def test_an_empty_path_removes_nothing(lab):
+    context, workspace = lab.workspace()
+    with pytest.raises(RpcError, match="path"):
+        lab.client.remove_file(context, "")
+    assert workspace.exists()

@@ -103,7 +103,10 @@ def test_the_daemon_says_so_in_one_line(path):
 
 
 def add(store, number, *, finished_at=None, result=0, events=0, event_size=2100):
-    run, outcome = Run(RunRequest(str(number))), Outcome(None, {"success": True, "data": "x" * result})
+    run, outcome = (
+        Run(RunRequest(str(number), detach=bool(events))),
+        Outcome(None, {"success": True, "data": "x" * result}),
+    )
     record = msgspec.structs.replace(run.record(outcome if finished_at else None), finished_at=finished_at)
     said = [(number, {"seq": seq + 1, "run_id": run.id, "text": "x" * event_size}) for seq in range(events)]
     store.write([Row(number, Owner("", ""), None, None, record, finished_at and run.result(outcome))], said, sync=False)
@@ -127,14 +130,22 @@ def test_age_takes_finished_runs_with_their_events(store):
     assert (kept(store), store.events(299, 0), len(store.events(300, 0))) == ([1, 300, 301], [], 1)
 
 
-def test_size_takes_events_first_and_then_the_oldest_runs_and_gives_the_space_back(tmp_path):
+def test_size_takes_plain_results_then_durable_ones_and_no_record_and_gives_the_space_back(tmp_path):
     with open_store(str(tmp_path)) as store:
         for number in range(1, 101):
-            add(store, number, finished_at=number, result=20_000, events=10)
-        assert (store.shrink_to(4 * 2**20), store.events(1, 0), len(store.events(100, 0))) == (0, [], 10)
-        assert 0 < (gone := store.shrink_to(2**20)) < 100
-        assert kept(store) == list(range(gone + 1, 101))
+            add(store, number, finished_at=number, result=20_000, events=10 * (number <= 50))
+        store.shrink_to(store.size() - 200_000)
+        assert [bool(store.result(number)) for number in (1, 51, 100)] == [True, False, True]
+        assert (store.shrink_to(2**20), kept(store)) == (0, list(range(1, 101)))
+        assert [(bool(store.result(n)), len(store.events(n, 0))) for n in (1, 50)] == [(False, 0), (True, 10)]
     assert (tmp_path / "runs.db").stat().st_size <= 2**20
+
+
+def test_old_records_leave_room_for_a_new_runs_events(store):
+    for number in range(1, 2001):
+        add(store, number, finished_at=number, events=50 * (number == 2000))
+    assert store.shrink_to(2**20) > 1000
+    assert (kept(store)[-1], len(store.events(2000, 0)), store.size() <= 2**20) == (2000, 50, True)
 
 
 @pytest.mark.parametrize(("events", "event_size"), [(40_000, 1), (1000, 2100), (40, 65_000)])

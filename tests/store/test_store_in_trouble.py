@@ -111,9 +111,12 @@ def test_a_full_disk_refuses_new_runs_delivers_the_others_and_is_got_over(folder
 def test_the_daemon_forgets_by_age_and_by_size():
     with open_lab(keep_runs_days=1.5e-9) as brief, open_lab(keep_runs_mb=1) as small:
         going, over = Gate(brief).detach(), brief.python("return 1").run_id
-        ids = [small.python("return 'x' * 50_000").run_id for _ in range(30)]
-        eventually(lambda: logged(brief, "runs_forgotten") and logged(small, "runs_forgotten"))
+        large = small.handler("return 'x' * 2**21")
+        first = small.run(large, idempotency_key="once").run_id
+        eventually(lambda: logged(brief, "runs_forgotten"))
         assert [record.run_id for record in brief.client.list_runs().runs] == [going]
         with pytest.raises(RpcError, match="-32001"):
             brief.client.get_run(over)
-        assert ids[0] not in [record.run_id for record in small.client.list_runs().runs]
+        with pytest.raises(RpcError, match=f"{first} is over, but its result"):
+            eventually(lambda: small.run(large, idempotency_key="once").run_id != first)
+        assert [record.run_id for record in small.client.list_runs().runs] == [first]
