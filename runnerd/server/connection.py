@@ -91,13 +91,15 @@ class Connection:
                     self.abandon()
 
     async def _wait_for_room(self) -> None:
-        unread = self._unread()
-        with trio.move_on_after(STALL_SEC):
-            await trio.lowlevel.wait_writable(self._sock)
-            return
-        if self._unread() >= unread:  # writable means mostly empty; a reader may be slow and still alive
-            log.warning("client_stalled", seconds=STALL_SEC)
-            self.abandon()
+        unread, since = self._unread(), trio.current_time()
+        while trio.current_time() - since < STALL_SEC:
+            with trio.move_on_after(STALL_SEC / 30):
+                await trio.lowlevel.wait_writable(self._sock)
+                return
+            if (now := self._unread()) < unread:  # writable means mostly empty; a reader may be slow and still alive
+                unread, since = now, trio.current_time()
+        log.warning("client_stalled", seconds=STALL_SEC)
+        self.abandon()
 
     def _unread(self) -> int:
         return int.from_bytes(fcntl.ioctl(self._sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
