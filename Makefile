@@ -19,7 +19,7 @@ test: lint  ## Lint, types and tests; root runs the sandbox's tests again as an 
 	@if [ "$$(id -u)" = 0 ]; then scripts/as-user -m "not slow" tests/sandbox tests/runs tests/egress tests/cli; fi
 
 test-slow: setup  ## Tests with big programs, which root installs, and with the package index
-	@scripts/setup socat curl git nodejs npm libreoffice-writer chromium poppler-utils fonts-dejavu-core
+	@scripts/setup socat curl git openssh-client openssh-server nodejs npm libreoffice-writer chromium poppler-utils fonts-dejavu-core
 	$(BIN)/python -m pytest -m slow
 	@if [ "$$(id -u)" = 0 ]; then scripts/as-user -m slow tests/sandbox; fi
 
