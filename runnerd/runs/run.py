@@ -32,9 +32,10 @@ _EVENT_COST = 100  # about the JSON around a message, so that empty ones aren't 
 
 
 class Run:
-    def __init__(self, request: RunRequest, *listeners: Listener, parent: "Run | None" = None) -> None:
+    def __init__(self, request: RunRequest, *listeners: Listener, size: int = 0, parent: "Run | None" = None) -> None:
         self.id = os.urandom(12).hex()
         self.request = request
+        self.size = size  # of that request, in bytes
         self.owner = caller.Owner.of(request.context)
         self.detached = request.detach
         self.listeners = list(listeners)
