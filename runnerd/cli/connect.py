@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from runnerd import places
 from runnerd.cli.terminal import Stop, say
 from runnerd.client.blocking import Client
-from runnerd.client.connections import DaemonUnavailable
+from runnerd.client.connections import Address, DaemonUnavailable
 
 
 def describe_daemon(parser: argparse.ArgumentParser) -> None:
@@ -43,24 +43,30 @@ def wants_own_engine(options: argparse.Namespace, workspace: str | None) -> bool
 @contextmanager
 def client(options: argparse.Namespace, workspace: str | None = None, *, stored: bool = False) -> Iterator[Client]:
     """With `stored`, an engine in this process opens the state folder's runs; else it keeps its own in memory."""
-    if not wants_own_engine(options, workspace):
-        with Client(options.socket) as remote:
-            if options.socket or os.environ.get("RUNNERD_SOCKET") or _answers(remote):
-                yield remote
-                return
+    with address(options, workspace, stored=stored) as found, Client(found) as connected:
+        yield connected
+
+
+@contextmanager
+def address(options: argparse.Namespace, workspace: str | None = None, *, stored: bool = False) -> Iterator[Address]:
+    """For either client, which must be closed before the block ends."""
+    if not wants_own_engine(options, workspace) and (options.socket or os.environ.get("RUNNERD_SOCKET") or _answers()):
+        yield options.socket
+        return
 
     if options.socket:
         say("warning: --socket is ignored: a path, --skills, --profiles, --config or --workspace means no daemon.")
 
     from runnerd.cli import local
 
-    with local.engine(options, workspace, stored=stored) as dial, Client(dial) as own:
-        yield own
+    with local.engine(options, workspace, stored=stored) as dial:
+        yield dial
 
 
-def _answers(remote: Client) -> bool:
+def _answers() -> bool:
     """A socket that a crashed daemon left behind is no daemon."""
     try:
-        return os.path.exists(places.daemon_socket()) and bool(remote.status())
+        with Client() as remote:
+            return os.path.exists(places.daemon_socket()) and bool(remote.status())
     except DaemonUnavailable:
         return False

@@ -20,8 +20,22 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("skill", metavar="SKILL", type=values.text, help="a name, or the path of a skill's folder")
     add("pairs", metavar="key=value", type=values.text, nargs="*", default=[], help="input; JSON if it can be")
     add("--input", metavar="JSON|@file|-", help="the input as an object; key=value wins over it")
-    add("--context", metavar="JSON|@file", help="the runtime context")
     add("--script", metavar="PATH", type=values.text, help="run this file of the skill")
+    add("--stdin", metavar="FILE|-", help="a script's standard input, as text")
+    add("--file", metavar="PATH", action="append", default=[], help="copy it into the workspace, as an attachment")
+    add("--download", metavar="DIR", help="copy the artifacts here; from an ssh:// daemon they always are copied")
+    add("--detach", action="store_true", help="print the run's id, and leave it to the daemon")
+    add("--idempotency-key", metavar="KEY", type=values.text, help="the same key gives the same run, never a second")
+    add("--explain", action="store_true", help="print what the run would get, and run nothing")
+    add("--json", action="store_true", help="print the whole result")
+    describe_terms(parser)
+    connect.describe(parser)
+
+
+def describe_terms(parser: argparse.ArgumentParser) -> None:
+    """Who is calling, and what a run is granted. `runnerd mcp` has the same flags."""
+    add = parser.add_argument
+    add("--context", metavar="JSON|@file", help="the runtime context")
     add(
         "--env",
         metavar="NAME[=VALUE]",
@@ -30,8 +44,6 @@ def describe(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a secret variable",
     )
-    add("--stdin", metavar="FILE|-", help="a script's standard input, as text")
-    add("--file", metavar="PATH", action="append", default=[], help="copy it into the workspace, as an attachment")
     add("--with", metavar="PKG", dest="packages", type=values.text, action="append", help="a Python package")
     add("--workspace", metavar="DIR", type=values.text, help="work in this folder; default: a new one, kept")
     add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
@@ -42,12 +54,6 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--llm-model", metavar="NAME", type=values.text)
     add("--llm-provider", metavar="NAME", type=values.text, help="such as openai or anthropic")
     add("--llm-key-env", metavar="NAME", type=values.text, help="the variable that holds the model's key")
-    add("--download", metavar="DIR", help="copy the artifacts here; from an ssh:// daemon they always are copied")
-    add("--detach", action="store_true", help="print the run's id, and leave it to the daemon")
-    add("--idempotency-key", metavar="KEY", type=values.text, help="the same key gives the same run, never a second")
-    add("--explain", action="store_true", help="print what the run would get, and run nothing")
-    add("--json", action="store_true", help="print the whole result")
-    connect.describe(parser)
 
 
 def main(options: argparse.Namespace) -> Exit:
@@ -94,7 +100,8 @@ def _download_folder(options: argparse.Namespace, workspace: str | None, result:
     return None
 
 
-def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
+def terms(options: argparse.Namespace, workspace: str | None, role: str, key: str | None = None) -> RunOptions:
+    """The flags of `describe_terms` as params. Unless they name a workspace, it is a new one under `role`."""
     context = values.json_object("--context", options.context)
     if connection := _model(options):
         earlier = context.get("_llm_conn")
@@ -102,19 +109,25 @@ def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
     if workspace:
         context["workspace_dir"] = workspace
     elif not context.get("workspace_dir") and not context.get("role_id"):
-        context["role_id"] = "cli"
-        context["session_id"] = context.get("session_id") or _new_session(options.idempotency_key)
+        context["role_id"] = role
+        context["session_id"] = context.get("session_id") or _new_session(key)
     return {
-        "input": values.json_object("--input", options.input) | values.pairs(options.pairs, "Input"),
         "context": context,
-        "script": options.script,
-        "args": [os.fsencode(word).decode(errors="replace") for word in options.rest],
-        "stdin": values.content("--stdin", options.stdin) if options.stdin else None,
         "env": values.variables(options.env),
         "packages": options.packages,
         "allow_hosts": options.allow_host,
         "profile": options.profile,
         "limits": values.pairs(options.limit, "A limit"),
+    }
+
+
+def _request(options: argparse.Namespace, workspace: str | None) -> RunOptions:
+    return {
+        **terms(options, workspace, "cli", options.idempotency_key),
+        "input": values.json_object("--input", options.input) | values.pairs(options.pairs, "Input"),
+        "script": options.script,
+        "args": [os.fsencode(word).decode(errors="replace") for word in options.rest],
+        "stdin": values.content("--stdin", options.stdin) if options.stdin else None,
         "idempotency_key": options.idempotency_key,
         "traceparent": os.fsencode(os.environ.get("TRACEPARENT", "")).decode(errors="replace") or None,
     }
