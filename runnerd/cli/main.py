@@ -28,6 +28,7 @@ COMMANDS = {
     "prune": "remove old runs, unused environments and idle workspaces",
     "schema": "print the protocol's JSON Schema",
     "stdio": "join standard input and output to the daemon's socket",
+    "mcp": "serve the skills to an MCP client, over standard input and output",
 }
 
 

@@ -1,0 +1,93 @@
+"""What a model reads after a call. It all goes into its context, so every part has a bound, in characters. Pure."""
+
+from collections.abc import Sequence
+
+import msgspec
+from mcp import types
+
+from runnerd.contract.messages import Json, LoadedSkill, RunResult, SkillLine
+
+MAX_TEXT = 24_000  # an envelope, or a page of instructions or of the listing
+MAX_NOTE = 4000  # each of: the warnings, the files' names, a script's other stream, an error of ours
+_MAX_LINE = 1300  # a name, and as long a description as the Agent Skills format allows
+
+
+def error(text: str) -> types.CallToolResult:
+    return types.CallToolResult(content=_texts(_cut(text, MAX_NOTE)), is_error=True)
+
+
+def of_run(result: RunResult, images: dict[str, types.ImageContent], *, is_script: bool) -> types.CallToolResult:
+    artifacts = [f"{one.path} ({one.mime}, {one.size} bytes)" for one in result.artifacts]
+    content = _texts(
+        _envelope(result.envelope),
+        _other_stream(result) if is_script else "",
+        _note("Warnings:", result.warnings),
+        _note(f"Files made or changed in the workspace, {result.workspace_dir}:", artifacts),
+    )
+    for path, image in images.items():
+        content += [*_texts(f"{path[-_MAX_LINE:]}:"), image]
+    return types.CallToolResult(content=content, is_error=result.status != "ok")
+
+
+def of_listing(skills: Sequence[SkillLine], offset: int) -> types.CallToolResult:
+    lines = _fitting([f"{skill.name}: {skill.description}" for skill in skills[offset:]], MAX_TEXT)
+    end = offset + len(lines)
+    more = f"There are {len(skills) - end} more: call again with offset {end}, or with a query."
+    text = "\n".join(lines) or f"There are no {'more ' if skills else ''}instruction skills."
+    return types.CallToolResult(content=_texts(text, more if end < len(skills) else ""))
+
+
+def of_loaded(skill: LoadedSkill, offset: int, *, with_files: bool) -> types.CallToolResult:
+    end = offset + MAX_TEXT
+    page = skill.body[offset:end]
+    more = f"There are {len(skill.body) - end} more characters: call again with offset {end}."
+    content = _texts(
+        page if page.strip() else "There is no text here.",
+        more if end < len(skill.body) else "",
+        _note("The skill's files:", skill.files) if with_files and not offset else "",
+        _note("Warnings:", skill.warnings),
+    )
+    return types.CallToolResult(content=content)
+
+
+def _envelope(envelope: Json) -> str:
+    if len(text := msgspec.json.encode(envelope).decode()) <= MAX_TEXT:
+        return text
+    # The short members first, so that `success` and `error` aren't in the part that goes.
+    ordered = dict(sorted(envelope.items(), key=lambda member: len(msgspec.json.encode(member))))
+    return _cut(msgspec.json.encode(ordered).decode(), MAX_TEXT)
+
+
+def _other_stream(result: RunResult) -> str:
+    """The envelope has a script's stdout if it went well, and else its stderr. At a terminal one would see both."""
+    name, text = ("stderr", result.stderr) if result.status == "ok" else ("stdout", result.stdout)
+    return f"{name}:\n{_cut(text, MAX_NOTE)}" if text.strip() else ""
+
+
+def _note(title: str, items: Sequence[str]) -> str:
+    lines = _fitting(items, MAX_NOTE)
+    more = [f"and {len(items) - len(lines)} more"] if len(lines) < len(items) else []
+    return "\n".join([title, *lines, *more]) if items else ""
+
+
+def _fitting(items: Sequence[str], room: int) -> list[str]:
+    """The first ones, each on one line: a skill's text can't pose as another item."""
+    lines = []
+    for item in items:
+        line = f"- {' '.join(item[:_MAX_LINE].splitlines())}"
+        if (room := room - len(line) - 1) < 0:
+            break
+        lines.append(line)
+    return lines
+
+
+def _cut(text: str, most: int) -> str:
+    """The middle goes: output tends to end with its conclusion."""
+    if len(text) <= most:
+        return text
+    tail = most // 4
+    return f"{text[: most - tail]}\n[{len(text) - most} characters are left out here]\n{text[-tail:]}"
+
+
+def _texts(*texts: str) -> list[types.ContentBlock]:
+    return [types.TextContent(text=text) for text in texts if text]
