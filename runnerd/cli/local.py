@@ -18,8 +18,10 @@ from runnerd.server.embedded import embedded
 from runnerd.store.schema import StoreError
 from runnerd.store.store import open_store, store_in_memory
 
+_IN_MEMORY_MB = 16
 
-def site(options: argparse.Namespace, workspace: str | None = None, **flags: str | None) -> Site:
+
+def site(options: argparse.Namespace, workspace: str | None = None, **flags: object) -> Site:
     logs.configure(logging.ERROR)
     try:
         config = load_config(options.config, {"skills": options.skills, "profiles": options.profiles, **flags})
@@ -30,7 +32,7 @@ def site(options: argparse.Namespace, workspace: str | None = None, **flags: str
 
 @contextmanager
 def engine(
-    options: argparse.Namespace, workspace: str | None, *, stored: bool
+    options: argparse.Namespace, workspace: str | None, *, stored: bool, one_off: bool
 ) -> Iterator[Callable[[], socket.socket]]:
     """With `stored` it takes the state folder's runs, and so its lock, as a daemon would."""
     if workspace:
@@ -38,7 +40,9 @@ def engine(
             os.makedirs(workspace, exist_ok=True)
         except OSError as error:
             raise Stop(f"--workspace {workspace}: {error.strerror}.") from None
-    here = site(options, workspace, state=getattr(options, "state", None))
+    here = site(
+        options, workspace, state=getattr(options, "state", None), keep_runs_mb=None if stored else _IN_MEMORY_MB
+    )
     if stored:
         say(f"Without a daemon, in {here.settings.state} and {here.workspaces.root}.")
     with ExitStack() as stack:
@@ -48,7 +52,7 @@ def engine(
             store = stack.enter_context(open_store(here.settings.state) if stored else store_in_memory())
         except StoreError as error:
             raise Stop(f"{error}.") from None
-        yield stack.enter_context(embedded(here, store))
+        yield stack.enter_context(embedded(here, store, one_off=one_off))
 
 
 def _give_back(account: ownership.Account, workspace: int) -> None:

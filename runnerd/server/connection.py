@@ -51,6 +51,7 @@ class Connection:
                     with suppress(OSError):  # out of descriptors: we can't watch it, so we let it go
                         await self._hang_up()
                     self.abandon()
+        del self.host_calls  # it leads back here, and a cycle would wait for the collector
 
     @contextmanager
     def on_close(self, callback: Callable[[], None]) -> Iterator[None]:
