@@ -20,7 +20,7 @@ class Exchange(BaseHTTPRequestHandler):
         self.server.seen.append((self.command, self.path, self.headers, self.body))
         self.server.answer(self)
 
-    do_GET = do_POST = do_HEAD = do_CONNECT = serve
+    do_GET = do_POST = do_DELETE = do_HEAD = do_CONNECT = serve
 
     def reply(self, body, status=200, **headers):
         body = json.dumps(body).encode() if isinstance(body, dict) else body

@@ -9,7 +9,7 @@ from tests.lab import ROOT
 
 
 def test_the_guest_imports_only_the_standard_library_and_itself():
-    for path in (ROOT / "runnerd" / "guest").glob("*.py"):
+    for path in (ROOT / "runnerd" / "guest").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= sys.stdlib_module_names

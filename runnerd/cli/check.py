@@ -8,6 +8,7 @@ import trio
 
 from runnerd.cli.terminal import Exit, Stop, one_line, print_json, say
 from runnerd.contract.outcome import printable
+from runnerd.runs import api_checks
 from runnerd.runs.schemas import Schemas
 from runnerd.skills import checks, format_checks
 from runnerd.skills.findings import Finding, error
@@ -64,6 +65,7 @@ async def _bad_schemas(skills: list[Skill]) -> list[list[Finding]]:
     async with trio.open_nursery() as nursery:
         schemas = Schemas(nursery)
         for skill, findings in zip(skills, found, strict=True):
+            findings += await api_checks.check(skill, schemas)
             for key, schema in {"input_schema": skill.input_schema, "output_schema": skill.output_schema}.items():
                 if schema is not None and (wrong := (await schemas.check(schema, None)).bad_schema):
                     line = format_checks.line_of(checks.front_page(skill.place), key)

@@ -16,13 +16,15 @@ _MAX_PROBLEMS = 1000
 
 async def list_skills(catalogue: Catalogue, schemas: Schemas, request: ListRequest) -> SkillList:
     skills, problems = await catalogue.listing(request.context, request.query)
+    skills, unread = await catalogue.api_files.listed(skills, as_tools=bool(request.format))
+    problems += unread
     if request.format:  # a model is offered only what it can call, and an API refuses all tools for one bad schema
         role = request.context.get("team_role") or "member"
         offered: list[Skill] = []
         for skill in skills:
             if len(offered) == request.limit:
                 break
-            if skill.input_schema and (fault := await schemas.fault_in(skill.input_schema)):
+            if skill.input_schema and not skill.api and (fault := await schemas.fault_in(skill.input_schema)):
                 problems.append((skill.place.path, f"Its input_schema is wrong: {fault}."))
             elif skill.team_roles is None or role in skill.team_roles:
                 offered.append(skill)
@@ -36,7 +38,8 @@ async def list_skills(catalogue: Catalogue, schemas: Schemas, request: ListReque
 
 
 async def load_skill(catalogue: Catalogue, request: LoadRequest) -> LoadedSkill:
-    return await trio.to_thread.run_sync(_load, await catalogue.find(request.skill, request.context), request.file)
+    skill = await catalogue.api_files.described(await catalogue.find(request.skill, request.context))
+    return await trio.to_thread.run_sync(_load, skill, request.file)
 
 
 def _load(skill: Skill, file: str | None) -> LoadedSkill:

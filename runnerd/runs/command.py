@@ -35,7 +35,7 @@ def open_skill(skill: Skill) -> int:
 
 def script_of(decision: Decision, folder: int, account: ownership.Account | None) -> Script:
     skill, asked = decision.skill, decision.request.script
-    if decision.runs_chain:
+    if decision.runs_chain or decision.runs_api:
         return Script(skill.place.file, [])  # which is never started
     path = asked or (HANDLER if decision.runs_handler else skill.entry)
     if path is None:

@@ -53,6 +53,10 @@ class Decision:
     def runs_chain(self) -> bool:
         return self.skill.kind == "chain" and self.request.script is None
 
+    @property
+    def runs_api(self) -> bool:
+        return self.skill.kind == "api" and self.request.script is None
+
 
 class _TenantsWishes(Params, frozen=True):
     """`context.skill_config.sandbox`"""

@@ -1,14 +1,15 @@
 """All that comes before the queue: the skill is found, the request checked, and its packages built."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import trio
 
 from runnerd import beneath
 from runnerd.contract.messages import Installed, InstallRequest, RunRequest
 from runnerd.contract.outcome import Rejected, printable
-from runnerd.runs import command
+from runnerd.runs import api_call, command
 from runnerd.runs.builds.environments import Environments, Progress
 from runnerd.runs.builds.recipes import NodeSet, PackageSet, PythonSet
 from runnerd.runs.decide import Decision, decide
@@ -42,12 +43,20 @@ class Preparer:
         self, request: RunRequest, skill: Skill, caller: Caller | None = None, host_skills: Container[str] = ()
     ) -> Prepared:
         site = self._site
+        api = None
+        if skill.api:
+            # A script may call the same server, but doesn't depend on the file.
+            with suppress(*([] if request.script is None else [Rejected])):
+                api = await site.catalogue.api_files.api_of(skill)
+                skill = replace(skill, hosts=(*api.hosts, *skill.hosts))
         decision = decide(request, skill, site.profiles, site.workspaces, caller)
         with beneath.held(command.open_skill(skill)) as folder:
             script = command.script_of(decision, folder, site.confinement.account)
             declared = packages.declared(folder, skill, [script.path], decision.request.packages)
             skill_hash = await self._hashes.of(folder)
         decision.warnings.extend(declared.warnings)
+        if api and decision.runs_api:
+            return Prepared(await api_call.with_request(decision, api, self._schemas), script, skill_hash, {})
         # The schema describes the skill's own input; a script that is given none doesn't have to fit it.
         if skill.input_schema is not None and (decision.input or not decision.request.script):
             await self._schemas.check_input(skill.input_schema, decision.input)
@@ -64,7 +73,7 @@ class Preparer:
         """Check a skill as far as can be without input, and build what any of its scripts declares."""
         site = self._site
         try:
-            skill = await site.catalogue.find(request.skill, request.context)
+            skill = await site.catalogue.api_files.described(await site.catalogue.find(request.skill, request.context))
             for key, schema in {"input_schema": skill.input_schema, "output_schema": skill.output_schema}.items():
                 if schema is not None and (wrong := await self._schemas.fault_in(schema)):
                     raise Rejected("invalid_skill", f"The skill's {key} is wrong: {wrong}.")

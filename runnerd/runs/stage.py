@@ -8,7 +8,7 @@ import msgspec
 from runnerd.contract import environment
 from runnerd.contract.outcome import Rejected
 from runnerd.guest import layout
-from runnerd.runs import command
+from runnerd.runs import api_call, command
 from runnerd.runs.builds.recipes import NODE_MODULES, PYTHON_PACKAGES
 from runnerd.runs.cures import missing_program
 from runnerd.runs.decide import Decision
@@ -58,10 +58,16 @@ async def stage(prepared: Prepared, site: Site, descriptors: ExitStack) -> Stage
     variables |= {"SKILL_CONTEXT_FILE": layout.CONTEXT, "SKILL_DIR": skill.target}
     mounts += [*attached, File(layout.CONTEXT, msgspec.json.encode(context)), File(layout.STDIN, _stdin(decision))]
 
+    handler = f"{skill.target}/{prepared.script.path}"
+    import_path = [skill.target, *(bind.target for bind in packages if bind.target == PYTHON_PACKAGES)]
+    if decision.runs_api:  # no file of the skill's can stand in for a module
+        handler, import_path = api_call.HANDLER.target, []
+        mounts.append(api_call.HANDLER)
+
     job = plan.Job(
         argv=argv,
-        handler=f"{skill.target}/{prepared.script.path}",
-        import_path=[skill.target, *(bind.target for bind in packages if bind.target == PYTHON_PACKAGES)],
+        handler=handler,
+        import_path=import_path,
         cwd=workspace.path if workspace else plan.SCRATCH,
         env=variables,
         rlimits=plan.rlimits(limits, disk.before.largest_file if disk else 0, cgroup=site.has_cgroups),
@@ -95,7 +101,7 @@ def _argv(prepared: Prepared, skill: Bind, packages: list[Bind], system: System)
         if not any(map(which, choices)):
             needed = missing_program(" or ".join(choices))
             raise Rejected("missing_dependency", f"The skill declares a program that it needs. {needed}")
-    if decision.runs_handler:
+    if decision.runs_handler or decision.runs_api:
         return []
     interpreter = command.interpreter_command(prepared.script, system, which)
     return [*interpreter, f"{skill.target}/{prepared.script.path}", *decision.request.args]
@@ -113,6 +119,6 @@ def _search_paths(skill: Bind, packages: list[Bind], system: System) -> dict[str
 
 def _stdin(decision: Decision) -> bytes:
     request = decision.request
-    if request.stdin is not None and not decision.runs_handler:
+    if request.stdin is not None and not (decision.runs_handler or decision.runs_api):
         return request.stdin.encode()
     return msgspec.json.encode(decision.input) + b"\n" if decision.input or not request.script else b""

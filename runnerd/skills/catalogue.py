@@ -13,6 +13,7 @@ from runnerd.contract.context import SCOPE_IDS, folder_id
 from runnerd.contract.messages import Json
 from runnerd.contract.outcome import Rejected
 from runnerd.skills import ranking
+from runnerd.skills.api.files import ApiFiles
 from runnerd.skills.shelf import Shelf
 from runnerd.skills.skill import Skill, step_faults
 
@@ -64,6 +65,7 @@ def scope_folders(context: Json) -> dict[str, str]:
 class Catalogue:
     def __init__(self, roots: Sequence[str]) -> None:
         self.roots = roots
+        self.api_files = ApiFiles()
         self._shelf = lru_cache(_MAX_SHELVES)(Shelf)
 
     async def find(self, name: str, context: Json, highest_scope: str | None = None) -> Skill:

@@ -14,9 +14,10 @@ from runnerd.contract.context import IDENTITY, TEAM_ROLES
 from runnerd.contract.messages import AskedLimits, Json, Name
 from runnerd.contract.outcome import printable
 from runnerd.skills import chains, front_matter
+from runnerd.skills.api.declaration import Declaration, declaration_of, is_api
 from runnerd.skills.needs import Needs, names, needs_of
 
-Kind = Literal["handler", "program", "chain", "instructions"]
+Kind = Literal["handler", "program", "chain", "api", "instructions"]
 
 HANDLER = "handler.py"
 MAX_FILE = 2**20
@@ -60,6 +61,7 @@ class Skill:
     kind: Kind = "instructions"
     entry: str | None = None
     steps: tuple[chains.Step, ...] = ()
+    api: Declaration | None = None
     profile: str | None = None
     limits: AskedLimits = AskedLimits()  # noqa: RUF009 (it is frozen)
     llm: bool = True
@@ -129,6 +131,7 @@ def _described(place: Place, scope: str, name: str, declared: _Declared, top_lev
         kind=kind,
         entry=entry,
         steps=chains.steps_of(name, declared.values["steps"], input_schema) if kind == "chain" else (),
+        api=declaration_of(declared.values) if kind == "api" else None,
         profile=declared.get("profile", Name, None),
         limits=msgspec.structs.replace(limits, wall_sec=wall_sec),
         llm=declared.get("llm", bool, True),
@@ -157,7 +160,7 @@ def _kind(declared: _Declared, entry: str | None, top_level: frozenset[str]) -> 
         if any(isinstance(step, dict) for step in (steps if isinstance(steps, list) else [steps])):
             return "chain"
         declared.warnings.append("`steps` in the front matter was ignored: a chain lists {skill, as, input} there.")
-    return "instructions"
+    return "api" if is_api(declared.values) else "instructions"
 
 
 def step_faults(chain: Skill, callees: Mapping[str, Skill]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Code that is mounted only for the runs that need it, and so is in no template."""

@@ -1,0 +1,122 @@
+"""The handler of every API skill: sends the request that the daemon has made, once, through the proxy."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import http.client
+import json
+import socket
+import ssl
+from typing import Any
+
+_MAX_ANSWER = 4 * 2**20  # as JSON or base64, it still fits an envelope
+_MAX_QUOTED = 2000
+_MIN_SECRET = 6
+_PROXY_SAYS = "runnerd: "  # how its reason phrases begin
+
+
+class _Refused(Exception):
+    """By the proxy, with its status and its words."""
+
+
+async def execute(call: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
+    # In a thread, so that a cancel needn't wait for the kill.
+    answer = asyncio.ensure_future(asyncio.to_thread(_envelope, call["request"], call["proxy_port"]))
+    aborted = asyncio.ensure_future(context["abort_signal"].wait())
+    await asyncio.wait([answer, aborted], return_when=asyncio.FIRST_COMPLETED)
+    return answer.result() if answer.done() else _failure("The call was cancelled.", "runtime")
+
+
+def _envelope(request: dict[str, Any], proxy_port: int) -> dict[str, Any]:
+    host = request["headers"]["host"]
+    try:
+        response = _send(request, proxy_port)
+        content = response.read(_MAX_ANSWER + 1)
+        if response.length and len(content) <= _MAX_ANSWER:
+            raise http.client.IncompleteRead(content, response.length)
+    except _Refused as refusal:
+        status, words = refusal.args
+        return _failure(f"{host} was not reached: {words}", "config" if status == 403 else "runtime")
+    except ssl.SSLCertVerificationError as error:
+        return _failure(f"The certificate of {host} is not trusted: {error.verify_message}.", "config")
+    except (OSError, http.client.HTTPException) as error:
+        return _failure(f"{host} gave no whole answer: {_quoted(repr(error), request['secrets'])}", "runtime")
+
+    status = response.status
+    if not 200 <= status < 300:
+        return _refusal(response, _value(response, content), request["secrets"])
+    if len(content) > _MAX_ANSWER:
+        message = f"The call succeeded, but its answer is larger than {_MAX_ANSWER >> 20} MiB. Ask for less."
+        return _failure(message, "recoverable", status=status)
+    return {"success": True, "data": _value(response, content), "status": status}
+
+
+def _send(request: dict[str, Any], proxy_port: int) -> http.client.HTTPResponse:
+    """http.client follows no redirect and tries nothing twice."""
+    connection, target = http.client.HTTPConnection("127.0.0.1", proxy_port), request["target"]
+    if request["tls"]:
+        tunnel = _tunnel(request["host"], request["port"], proxy_port)
+        connection.sock = ssl.create_default_context().wrap_socket(tunnel, server_hostname=request["host"])
+    else:
+        target = f"http://{request['headers']['host']}{target}"
+    body = None if request["body"] is None else request["body"].encode()
+    connection.request(request["method"], target, body, request["headers"])
+    response = connection.getresponse()
+    if not request["tls"] and response.status >= 400 and response.reason.startswith(_PROXY_SAYS):
+        raise _Refused(response.status, response.reason.removeprefix(_PROXY_SAYS))
+    return response
+
+
+def _tunnel(host: str, port: int, proxy_port: int) -> socket.socket:
+    """`set_tunnel` gives the status of a refusal only as text, and older ones garble an IPv6 address."""
+    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    sock = socket.create_connection(("127.0.0.1", proxy_port))
+    sock.sendall(f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n\r\n".encode())
+    with http.client.HTTPResponse(sock) as response:
+        response.begin()
+        if response.status != 200:
+            raise _Refused(response.status, response.reason.removeprefix(_PROXY_SAYS))
+    return sock
+
+
+def _value(response: http.client.HTTPResponse, content: bytes) -> Any:
+    if not content:
+        return None
+    try:
+        text = content.decode(response.headers.get_content_charset() or "utf-8").removeprefix("\ufeff")
+    except (ValueError, LookupError):
+        if response.headers.get_content_maintype() != "text" or "content-type" not in response.headers:
+            return {"content_type": response.getheader("content-type"), "base64": base64.b64encode(content).decode()}
+        text = content.decode(errors="replace")
+    try:
+        is_json = "json" in response.headers.get_content_type() or text.lstrip().startswith(("{", "["))
+        return json.loads(text) if is_json else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def _refusal(response: http.client.HTTPResponse, value: Any, secrets: list[str]) -> dict[str, Any]:
+    status = response.status
+    said = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    if 300 <= status < 400:
+        said = f"It leads to {response.getheader('location', 'no location')}, and redirects are not followed."
+    if status < 400 or status in (401, 402, 403, 405, 407):
+        error_type = "config"
+    else:
+        error_type = "runtime" if status >= 500 or status in (408, 425, 429) else "recoverable"
+    message = _quoted(f"HTTP {status} {response.reason}".strip() + (f": {said}" if said else "."), secrets)
+    more = {"retry_after": _quoted(wait, secrets)} if (wait := response.getheader("retry-after")) else {}
+    return _failure(message, error_type, status=status, **more)
+
+
+def _quoted(text: str, secrets: list[str]) -> str:
+    """Masked before it is cut: the daemon wouldn't know half a secret."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _MIN_SECRET:
+            text = text.replace(secret, "***").replace(json.dumps(secret, ensure_ascii=False)[1:-1], "***")
+    return text[:_MAX_QUOTED]
+
+
+def _failure(error: str, error_type: str, **more: Any) -> dict[str, Any]:
+    return {"success": False, "error": error, "error_type": error_type, "non_retriable": error_type == "config", **more}

@@ -1,0 +1,1 @@
+"""API skills: an OpenAPI file becomes operations, and an input becomes one HTTP request."""

@@ -1,0 +1,80 @@
+"""Which declared variables a security scheme reads, and what is sent for them. Pure."""
+
+import re
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from runnerd.contract.outcome import Rejected
+from runnerd.skills.api import encoding
+from runnerd.skills.api.description import Api, Operation, Scheme
+
+
+@dataclass(frozen=True)
+class Credential:
+    scheme: Scheme
+    sent: str
+    forms: tuple[str, ...]  # in which an answer may repeat it
+
+
+def usual_variable(scheme: Scheme) -> str:
+    """`apiKeyAuth` and `api-key-auth` are API_KEY_AUTH."""
+    words = re.findall(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[a-z0-9]+", scheme.name)
+    return scheme.variable or "_".join(words).upper() or "API_KEY"
+
+
+def variables_of(api: Api, scheme: Scheme, declared: Sequence[str]) -> list[str]:
+    """One name; or two, a user's and a password's; or none, if the skill doesn't declare what it takes."""
+    by_letters, wanted = {_letters(name): name for name in declared}, _letters(usual_variable(scheme))
+    if wanted in by_letters:
+        return [by_letters[wanted]]
+    is_alone = scheme.name == api.only_scheme and not scheme.variable
+    if scheme.kind == "basic":
+        for start in (wanted, ".*") if is_alone else (wanted,):
+            users = [name for key, name in by_letters.items() if re.fullmatch(f"{start}USER(NAME)?", key)]
+            passwords = [name for key, name in by_letters.items() if re.fullmatch(f"{start}PASS(WORD)?", key)]
+            if len(users) == len(passwords) == 1:
+                return users + passwords
+    return list(declared) if is_alone and len(declared) == 1 else []
+
+
+def credentials_for(
+    api: Api, operation: Operation, declared: Sequence[str], values: Mapping[str, str]
+) -> list[Credential]:
+    """Those of the operation's first choice that has all its values."""
+    lacking = []
+    for schemes in operation.security:
+        names = [variables_of(api, scheme, declared) for scheme in schemes]
+        sources = list(zip(schemes, names, strict=True))
+        if not (unset := [(s, n) for s, n in sources if not n or not values.get(n[0]) or n[-1] not in values]):
+            return [_credential(scheme, own, ":".join(values[name] for name in own)) for scheme, own in sources]
+        lacking += unset
+    scheme, own = max(lacking, key=lambda source: bool(source[1]))
+    cure = "Set that in the context's skill_configs, or in the request's env."
+    if not own:
+        own, cure = [usual_variable(scheme)], f"Declare that in the front matter's `env`. {cure}"
+    raise Rejected("missing_config", f"'{operation.name}' needs {' and '.join(own)}, for '{scheme.name}'. {cure}")
+
+
+def _credential(scheme: Scheme, names: list[str], value: str) -> Credential:
+    if scheme.kind == "basic":
+        if ":" not in value:
+            raise Rejected("missing_config", f"{names[0]} must be `user:password`, for '{scheme.name}'.")
+        value = value.strip("\r\n")
+        user, _, password = value.partition(":")
+        encoded = b64encode(value.encode()).decode()
+        # Where there is no password, the user's name is the key.
+        return Credential(scheme, f"Basic {encoded}", (value, password or user, encoded, encoded.rstrip("=")))
+    value = value.strip()
+    if scheme.kind == "bearer":
+        value = re.sub(r"(?i)^bearer +", "", value)
+    if scheme.location != "query" and (
+        not encoding.fits_a_header(value) or (scheme.location == "cookie" and ";" in value)
+    ):
+        raise Rejected("missing_config", f"{names[0]} has a character that a {scheme.location} can't carry.")
+    sent = f"Bearer {value}" if scheme.kind == "bearer" else value
+    return Credential(scheme, sent, (value, encoding.escaped(value)))
+
+
+def _letters(name: str) -> str:
+    return re.sub("[^A-Z0-9]", "", name.upper())

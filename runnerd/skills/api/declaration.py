@@ -1,0 +1,46 @@
+"""What a SKILL.md says of its API. The OpenAPI file is not read here, so finding skills never waits for one."""
+
+import difflib
+import re
+
+from msgspec import Struct
+
+from runnerd.contract.messages import Json
+from runnerd.skills.front_matter import FrontMatterError
+
+WHITELIST = "endpoints_whitelist"
+
+_USUAL_FILES = tuple(f"{folder}openapi.{end}" for folder in ("", "references/") for end in ("yaml", "yml", "json"))
+_WHITELIST_AS_A_KEY = re.compile(r"""endpoints?[_ -]?whitelist["']? ?:""", re.IGNORECASE)
+
+
+class Declaration(Struct, frozen=True):
+    files: tuple[str, ...]  # the first that exists
+    whitelist: tuple[str, ...] | None  # None: every operation
+
+
+def is_api(values: Json) -> bool:
+    return "openapi" in values or WHITELIST in values or str(values.get("skillclass")).strip().endswith("api-skill")
+
+
+def declaration_of(values: Json) -> Declaration:
+    file = values.get("openapi")
+    if file is not None and (not isinstance(file, str) or "://" in file):
+        raise FrontMatterError("`openapi` must name a file of the skill, such as openapi.yaml")
+    return Declaration((file,) if file else _USUAL_FILES, _whitelist(values))
+
+
+def _whitelist(values: Json) -> tuple[str, ...] | None:
+    """Fails closed: having none allows everything, so one that is misspelt or misplaced must not count as none."""
+    if WHITELIST not in values:
+        if _WHITELIST_AS_A_KEY.search(str(values)) or any(map(_is_meant_as_whitelist, values)):
+            raise FrontMatterError(f"`{WHITELIST}` must be spelt so, at the top level or under `metadata.runnerd`")
+        return None
+    entries = values[WHITELIST]
+    if not isinstance(entries, list) or not entries or not all(isinstance(e, str) and e.strip() for e in entries):
+        raise FrontMatterError(f"`{WHITELIST}` must list one or more operationIds, paths or `METHOD /path`")
+    return tuple(" ".join(entry.split()) for entry in entries)
+
+
+def _is_meant_as_whitelist(key: str) -> bool:
+    return key.endswith(("whitelist", "allowlist")) or bool(difflib.get_close_matches(key, [WHITELIST], cutoff=0.8))

@@ -1,0 +1,64 @@
+"""What is kept of an OpenAPI file: the allowed operations, with every reference resolved."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from runnerd.contract.messages import Json
+
+Location = Literal["path", "query", "header", "cookie"]
+
+
+class Fault(Struct, frozen=True):
+    message: str
+    fix: str
+    line: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}"
+
+
+class Unusable(Exception):
+    """The file, or one operation of it."""
+
+    def __init__(self, message: str, fix: str, line: int = 1) -> None:
+        super().__init__(message)
+        self.fault = Fault(message[:400], fix[:400], line)
+
+
+class Parameter(Struct, frozen=True):
+    name: str
+    location: Location
+    style: str  # "json" for one that has `content`
+    explode: bool
+
+
+class Scheme(Struct, frozen=True):
+    """Where a credential goes."""
+
+    name: str
+    kind: Literal["key", "bearer", "basic"]
+    location: Location = "header"
+    field: str = "Authorization"
+    variable: str = ""  # its `x-env`
+
+
+class Operation(Struct, frozen=True):
+    name: str
+    method: str
+    server: str
+    path: str
+    summary: str
+    parameters: dict[str, Parameter]  # by their keys in `params`
+    media_type: str | None  # of the body
+    security: list[list[Scheme]]  # all of any one
+    schema: Json  # of the whole input
+
+
+class Api(Struct, frozen=True):
+    operations: dict[str, Operation]
+    closed: list[tuple[str, str]]  # the method and path of every other operation
+    hosts: list[str]  # the public ones: no skill can declare any other
+    only_scheme: str | None  # if the operations use just one
+    input_schema: Json
+    faults: list[Fault]  # each cost an operation, or a whitelist entry its effect

@@ -1,0 +1,113 @@
+"""OpenAPI's schemas as plain JSON Schemas without references.
+
+What is left out only ever lets more through, and the server has the last word. So a cycle, or a schema that would grow
+too large, is cut off by allowing anything there.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from runnerd.contract.messages import Json
+from runnerd.skills.api.document import Document, mapping, sequence, text
+
+_DEPTHS = (12, 6, 4, 2, 1)  # tried in turn, until the schemas fit
+_NODE_COST = 32
+_TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
+
+
+class _OutOfRoom(Exception):
+    pass
+
+
+def plain_schemas(document: Document, schemas: Sequence[Any], room: int) -> list[Json]:
+    """In about `room` bytes together."""
+    for depth in _DEPTHS:
+        try:
+            translation = _Translation(document, room)
+            return [translation.of(schema, depth, ()) for schema in schemas]
+        except _OutOfRoom:
+            continue
+    return [{} for _ in schemas]
+
+
+class _Translation:
+    def __init__(self, document: Document, room: int) -> None:
+        self._document = document
+        self._room = room
+
+    def of(self, given: Any, depth: int, within: tuple[str, ...]) -> Json:
+        self._spend(_NODE_COST)
+        if not isinstance(given, dict) or not depth:
+            return {}
+        if "$ref" in given:
+            reference = given["$ref"]
+            target = self._document.at(reference)
+            if reference in within or len(within) > _DEPTHS[0]:
+                return {}
+            schema = self.of(target, depth, (*within, reference)) | _about(given)
+        else:
+            schema = _own_rules(given)
+            self._spend(len(msgspec.json.encode(schema)))
+            schema |= self._parts(given, depth - 1, within)
+        if "array" in sequence(schema.get("type")) or schema.get("type") == "array":
+            schema.setdefault("items", {})  # OpenAI refuses an array without
+        return _or_null(schema) if given.get("nullable") is True else schema
+
+    def _parts(self, given: Json, depth: int, within: tuple[str, ...]) -> Json:
+        parts: Json = {}
+        properties, required = mapping(given.get("properties")), sequence(given.get("required"))
+        self._spend(sum(map(len, properties)) + len(msgspec.json.encode(required)))
+        if properties:
+            parts["properties"] = {name: self.of(one, depth, within) for name, one in properties.items()}
+        # The server fills in what is read-only, so that is required only of its answers.
+        names = dict.fromkeys(name for name in required if isinstance(name, str))
+        if asked := [name for name in names if not self._document.resolved(properties.get(name)).get("readOnly")]:
+            parts["required"] = asked
+        for key, unless in (("items", "prefixItems"), ("additionalProperties", "patternProperties")):
+            if isinstance(given.get(key), dict | bool) and unless not in given:
+                parts[key] = given[key] if isinstance(given[key], bool) else self.of(given[key], depth, within)
+        # Branches that were cut off may overlap, which `oneOf` would refuse.
+        for key, becomes in (("allOf", "allOf"), ("oneOf", "anyOf"), ("anyOf", "anyOf")):
+            if branches := sequence(given.get(key)):
+                parts[becomes] = [self.of(branch, depth, within) for branch in branches]
+        return parts
+
+    def _spend(self, cost: int) -> None:
+        self._room -= cost
+        if self._room < 0:
+            raise _OutOfRoom
+
+
+def _about(given: Json) -> Json:
+    return {key: said for key in ("description", "format") if (said := text(given.get(key)))}
+
+
+def _own_rules(given: Json) -> Json:
+    """A keyword of the wrong shape is left out: published files have many."""
+    rules = _about(given) | {key: given[key] for key in ("const", "default") if key in given}
+    if types := [name for name in _TYPES if name == given.get("type") or name in sequence(given.get("type"))[:16]]:
+        rules["type"] = types if types[1:] else types[0]
+    if sequence(given.get("enum")):
+        rules["enum"] = given["enum"]
+    if isinstance(given.get("pattern"), str):
+        rules["pattern"] = given["pattern"]
+    if given.get("uniqueItems") is True:
+        rules["uniqueItems"] = True
+    rules |= {key: given[key] for key in _COUNTS if type(given.get(key)) is int and given[key] >= 0}
+    for bound, exclusive in _BOUNDS.items():
+        rules |= {key: given[key] for key in (bound, exclusive) if type(given.get(key)) in (int, float)}
+        if given.get(exclusive) is True and bound in rules:  # as 3.0 has it
+            rules[exclusive] = rules.pop(bound)
+    return rules
+
+
+def _or_null(schema: Json) -> Json:
+    if "type" not in schema or schema.keys() & {"allOf", "anyOf", "const"}:
+        return {"anyOf": [schema, {"type": "null"}]}
+    types = sequence(schema["type"]) or [schema["type"]]
+    listed = {"enum": [*schema["enum"], None]} if None not in schema.get("enum", [None]) else {}
+    return schema | {"type": list(dict.fromkeys([*types, "null"]))} | listed

@@ -1,0 +1,63 @@
+"""One schema for all of an API's operations, which tells a model what each takes.
+
+The model APIs refuse a choice at the top of a schema, so this is their union. A call is checked against its own.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from runnerd.contract.messages import Json
+from runnerd.skills.api.description import Operation
+
+
+def input_schema(operations: Sequence[Operation]) -> Json:
+    by_key: dict[str, list[tuple[str, Json]]] = {}
+    for one in operations:
+        for key, schema in one.schema["properties"]["params"]["properties"].items():
+            by_key.setdefault(key, []).append((one.name, schema))
+    properties = {
+        "operation": {
+            "type": "string",
+            "enum": [one.name for one in operations],
+            "description": "\n".join(map(_line, operations)),
+        },
+        "params": {
+            "type": "object",
+            "description": "The parameters of the chosen operation, and no others.",
+            "properties": {key: _any_of(uses) for key, uses in by_key.items()},
+        },
+    }
+    if bodies := [(one.name, one.schema["properties"]["body"]) for one in operations if one.media_type]:
+        properties["body"] = _any_of(bodies)
+    return {"type": "object", "required": ["operation"], "properties": properties, "additionalProperties": False}
+
+
+def _line(operation: Operation) -> str:
+    required = operation.schema["properties"]["params"]["required"]
+    keys = [f"{key} (required)" if key in required else key for key in operation.parameters]
+    parts = [operation.summary.rstrip(".") or f"{operation.method} {operation.path}"]
+    parts.append(f"params: {', '.join(keys) or 'none'}")
+    if operation.media_type:
+        parts.append("body: required" if operation.schema["required"] else "body: optional")
+    return f"{operation.name}: {'; '.join(parts)}"
+
+
+def _any_of(uses: Iterable[tuple[str, Json]]) -> Json:
+    users: dict[bytes, list[str]] = {}
+    for name, schema in uses:
+        users.setdefault(msgspec.json.encode(_without_patterns(schema)), []).append(name)
+    schemas: list[Json] = [msgspec.json.decode(encoded) for encoded in users]
+    if len(schemas) == 1:
+        return schemas[0]
+    for schema, names in zip(schemas, users.values(), strict=True):
+        schema["description"] = f"For {', '.join(names)}. {schema.get('description', '')}".strip()
+    return {"anyOf": schemas}
+
+
+def _without_patterns(value: Any) -> Any:
+    """Files have them in any language's syntax, and a model API refuses all tools for one that it can't compile."""
+    if isinstance(value, dict):
+        return {k: _without_patterns(v) for k, v in value.items() if not (k == "pattern" and isinstance(v, str))}
+    return [_without_patterns(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,118 @@
+"""From an OpenAPI file and a whitelist to the operations that can be called. Run as a module, it reads stdin."""
+
+import os
+import re
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+
+import msgspec
+
+from runnerd.egress.rules import Rule
+from runnerd.egress.urls import Url
+from runnerd.skills.api.description import Api, Fault, Operation, Unusable
+from runnerd.skills.api.document import Document, mapping, text
+from runnerd.skills.api.input_schema import input_schema
+from runnerd.skills.api.operations import Endpoint, operation_of
+
+READ_SEC = 20
+_MAX_MEMORY = 2**30
+_MAX_OPERATIONS = 256
+_MAX_FAULTS = 50
+_MAX_DESCRIPTION = 2 * 2**20
+_ROOM_FOR_SCHEMAS = 512 * 1024  # shared equally among the operations
+_ROOM_FOR_ONE = 64 * 1024
+_METHODS = ("get", "put", "post", "delete", "options", "head", "patch")  # not TRACE, which echoes credentials
+_FEWER = "List fewer operations in `endpoints_whitelist`."
+
+
+class Reading(msgspec.Struct, frozen=True):
+    """One of the two."""
+
+    api: Api | None = None
+    fault: Fault | None = None
+
+
+def read(content: bytes, whitelist: tuple[str, ...] | None) -> Reading:
+    try:
+        api = _api(Document(content), whitelist)
+        if len(msgspec.json.encode(api)) > _MAX_DESCRIPTION:
+            raise Unusable(f"Its operations take over {_MAX_DESCRIPTION >> 20} MiB to describe.", _FEWER)
+    except Unusable as error:
+        return Reading(fault=error.fault)
+    return Reading(api)
+
+
+def _api(document: Document, whitelist: tuple[str, ...] | None) -> Api:
+    faults: list[Fault] = []
+    endpoints = list(_endpoints(document, faults))
+    allowed = endpoints if whitelist is None else _allowed(endpoints, whitelist, faults)
+    if len(allowed) > _MAX_OPERATIONS:
+        raise Unusable(f"It has {len(allowed)} allowed operations, and a skill can have {_MAX_OPERATIONS}.", _FEWER)
+    operations: dict[str, Operation] = {}
+    for endpoint in allowed:
+        name = _name(endpoint)
+        name = _route(endpoint) if name in operations else name
+        try:
+            room = min(_ROOM_FOR_SCHEMAS // len(allowed), _ROOM_FOR_ONE)
+            operations[name] = operation_of(document, name, endpoint, room)
+        except Unusable as error:
+            faults.append(Fault(f"'{name[:200]}' can't be called. {error.fault.message}", error.fault.fix))
+    if not operations:
+        first = faults[0] if faults else Fault("It has no operations.", "Describe one under `paths`.")
+        raise Unusable(first.message, first.fix)
+
+    callable_ones = {(one.method, one.path) for one in operations.values()}
+    targets = dict.fromkeys(Url.parse(one.server).target for one in operations.values())
+    schemes = {scheme.name for one in operations.values() for choice in one.security for scheme in choice}
+    return Api(
+        operations,
+        closed=[(one.method, one.path) for one in endpoints if (one.method, one.path) not in callable_ones],
+        hosts=[str(target) for target in targets if not Rule(target.host, target.port).is_private],
+        only_scheme=schemes.pop() if len(schemes) == 1 else None,
+        input_schema=input_schema(list(operations.values())),
+        faults=faults[:_MAX_FAULTS],
+    )
+
+
+def _endpoints(document: Document, faults: list[Fault]) -> Iterator[Endpoint]:
+    for path, given in mapping(document.root.get("paths")).items():
+        try:
+            item = document.resolved(given)
+        except Unusable as error:
+            faults.append(Fault(f"{text(path)} can't be called. {error.fault.message}", error.fault.fix))
+            continue
+        if path.startswith("/"):  # any other is an extension, or would run on from the host's name
+            yield from (Endpoint(m.upper(), path, item, item[m]) for m in _METHODS if isinstance(item.get(m), dict))
+
+
+def _allowed(endpoints: list[Endpoint], whitelist: tuple[str, ...], faults: list[Fault]) -> list[Endpoint]:
+    entries = {re.sub(r"^[a-zA-Z]+ /", lambda found: found[0].upper(), entry) for entry in whitelist}
+    matched = [entries & {_name(one), one.path, _route(one)} for one in endpoints]
+    for entry in sorted(entries.difference(*matched)):
+        fix = "Write an operationId, `METHOD /path` or a path, just as the file has it."
+        faults.append(Fault(f"'{entry[:200]}' in `endpoints_whitelist` matches no operation.", fix))
+    return [one for one, names in zip(endpoints, matched, strict=True) if names]
+
+
+def _name(endpoint: Endpoint) -> str:
+    return text(endpoint.own.get("operationId")) or _route(endpoint)
+
+
+def _route(endpoint: Endpoint) -> str:
+    return f"{endpoint.method} {endpoint.path}"
+
+
+def main() -> None:
+    """A line with the whitelist and then the file in, a `Reading` out."""
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(READ_SEC)  # ends it even if the daemon is killed meanwhile
+    os.nice(5)
+    whitelist = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[str, ...] | None)
+    sys.stdout.buffer.write(msgspec.json.encode(read(sys.stdin.buffer.read(), whitelist)))
+
+
+if __name__ == "__main__":
+    main()
