@@ -306,8 +306,7 @@ def test_the_file_is_read_only_beneath_the_skill_and_up_to_a_size(pets):
 
 def test_a_slow_file_holds_up_no_other_skill():
     with open_lab() as lab:
-        # YAML's base 60 takes quadratic time: this is minutes of work.
-        slow = lab.skill({"openapi.yaml": "a: 1" + ":1" * 2**20}, "openapi: openapi.yaml")
+        slow = lab.skill({"openapi.yaml": "a: [" + "1," * 4_000_000 + "]"}, "openapi: openapi.yaml")
         began = time.monotonic()
         assert slow in [skill.name for skill in lab.client.list_skills().skills]
         listing = lab.client.list_skills(format="openai")
