@@ -4,6 +4,7 @@ PyYAML recurses on nesting and multiplies aliases, so a few hundred bytes can cr
 it busy for minutes. The event stream is cheap and flat: it is measured before anything is built.
 """
 
+import re
 from typing import Any, ClassVar
 
 import yaml
@@ -11,13 +12,18 @@ import yaml
 MAX_DEPTH = 32
 # Aliases may repeat this much text, counting one more for each node.
 MAX_REPEATED = 16 * 1024
+_NUMBERS = (":int", ":float")
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Only true and false are booleans, as in YAML 1.2: `enum: [on, off]` lists two words."""
+    """Much as in YAML 1.2: `on` and `off` are words, and so are `12:30` and `010`, rather than 750 and 8."""
 
     yaml_implicit_resolvers: ClassVar[Any] = {
-        first: [(tag, form) for tag, form in resolvers if not tag.endswith(":bool") or first in "tTfF"]
+        first: [
+            (tag, re.compile(rf"(?!.*:|[-+]?0[0-9_]+$){form.pattern}", form.flags) if tag.endswith(_NUMBERS) else form)
+            for tag, form in resolvers
+            if not tag.endswith(":bool") or first in "tTfF"
+        ]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 

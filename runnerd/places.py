@@ -7,8 +7,11 @@ SYSTEM_SOCKET = "/run/runnerd/runnerd.sock"
 
 def own_socket() -> str:
     """Where this user's daemon listens."""
-    runtime = os.environ.get("XDG_RUNTIME_DIR")
-    return os.path.join(runtime, "runnerd", "runnerd.sock") if runtime else SYSTEM_SOCKET
+    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
+        return os.path.join(runtime, "runnerd", "runnerd.sock")
+    if os.geteuid() == 0 or os.path.exists(os.path.dirname(SYSTEM_SOCKET)):
+        return SYSTEM_SOCKET
+    return os.path.join(state(), "runnerd.sock")  # as in a container, where nobody has made a runtime folder
 
 
 def daemon_socket() -> str:

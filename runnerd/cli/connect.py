@@ -23,7 +23,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def skill_name(options: argparse.Namespace) -> str:
-    """SKILL as a name. A path becomes the only skills root."""
+    """SKILL as a name. A path becomes the last skills root, so that it can call those of the others."""
     given: str = options.skill
     if "/" not in given and given not in (".", ".."):
         return given
@@ -32,12 +32,12 @@ def skill_name(options: argparse.Namespace) -> str:
         folder = os.path.dirname(folder)
     if not os.path.isdir(folder) or "skill.md" not in map(str.lower, os.listdir(folder)):
         raise Stop(f"{given} is not a folder with a SKILL.md.")
-    options.skills = [folder]
+    options.folder = folder
     return "."  # the skill that is a root itself
 
 
 def wants_own_engine(options: argparse.Namespace, workspace: str | None) -> bool:
-    return bool(options.skills or options.config or options.profiles or workspace or getattr(options, "state", None))
+    return bool(workspace) or any(map(vars(options).get, ("folder", "skills", "config", "profiles", "state")))
 
 
 @contextmanager

@@ -35,7 +35,12 @@ def main(options: argparse.Namespace) -> Exit:
     socket = options.socket or places.daemon_socket()
     with store_in_memory() as store:
         findings = [*machine.findings(), *trio.run(_sandbox, site, store)]
-    findings += [_limits(site), *_nodes(site), _remote(socket) if places.is_remote(socket) else _socket(socket)]
+    findings += [
+        _limits(site),
+        *_workspaces(site.workspaces.root),
+        *_nodes(site),
+        _remote(socket) if places.is_remote(socket) else _socket(socket),
+    ]
     for finding in findings:
         print(f"{finding.level:4}  {finding.subject:15}  {one_line(finding.text)}")
     return Exit.UNAVAILABLE if any(finding.level == "FAIL" for finding in findings) else Exit.OK
@@ -63,6 +68,12 @@ def _limits(site: Site) -> Finding:
         return Finding("ok", "cgroups", "delegated, so the kernel enforces memory and pids")
     text = f"For this command {site.why_no_cgroups}, so rlimits and a watchdog enforce the limits. {_DELEGATE}"
     return Finding("note", "cgroups", text)
+
+
+def _workspaces(root: str) -> list[Finding]:
+    if not os.path.exists(root) or os.access(root, os.W_OK | os.X_OK):
+        return []
+    return [Finding("FAIL", "workspaces", f"This user can't write to {root}. Change its owner, or choose another.")]
 
 
 def _nodes(site: Site) -> list[Finding]:

@@ -7,6 +7,8 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import msgspec
+
 from runnerd import beneath, places
 from runnerd.cli.terminal import Stop, say
 from runnerd.runs.site import Site
@@ -25,6 +27,8 @@ def site(options: argparse.Namespace, workspace: str | None = None, **flags: obj
     logs.configure(logging.ERROR)
     try:
         config = load_config(options.config, {"skills": options.skills, "profiles": options.profiles, **flags})
+        if folder := getattr(options, "folder", None):
+            config = msgspec.structs.replace(config, skills=(*config.skills, folder))
         return Site(config, hidden=[os.path.dirname(places.own_socket())], lent_workspace=workspace)
     except ConfigError as error:
         raise Stop(f"{error}.") from None

@@ -26,7 +26,9 @@ def main(options: argparse.Namespace) -> Exit:
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "mcp":
             raise
-        raise Stop("This command needs version 2 of the MCP SDK. Install it: pip install 'runnerd[mcp]'") from None
+        raise Stop(
+            "This needs version 2 of the MCP SDK, the extra runnerd[mcp]. In a checkout: pip install '.[mcp]'"
+        ) from None
 
     with connect.address(options, workspace, one_off=False) as address:
         _look_ahead(address, terms)
@@ -36,8 +38,8 @@ def main(options: argparse.Namespace) -> Exit:
 
 def _terms(options: argparse.Namespace, workspace: str | None) -> RunOptions:
     """A wrong flag stops the command: the model, which would hear of it at every call, can't mend it."""
-    if options.context in ("-", "@-") or options.llm == "-":
-        raise Stop("Standard input carries the protocol. Give --context and --llm a file.")
+    if {options.context, options.callee_configs, options.llm} & {"-", "@-"}:
+        raise Stop("Standard input carries the protocol. Give --context, --llm and the like a file.")
     terms = run.terms(options, workspace, "mcp")
     try:
         msgspec.convert(terms["limits"], AskedLimits)

@@ -49,6 +49,7 @@ def describe_terms(parser: argparse.ArgumentParser) -> None:
     add("--profile", metavar="P", type=values.text, help="default, strict, heavy, or one of the operator's")
     add("--limit", metavar="KEY=N", action="append", default=[], help="such as wall_sec=10")
     add("--allow-host", metavar="H", type=values.text, action="append", help="host, host:port or *.example.com")
+    add("--callee-configs", metavar="JSON|@file", help="{skill: skill_configs}, for callees and a chain's steps")
     add("--llm", metavar="FILE", help="YAML or JSON with the model's base_url, model, provider and api_key")
     add("--llm-url", metavar="URL", type=values.text, help="the model's base URL")
     add("--llm-model", metavar="NAME", type=values.text)
@@ -114,6 +115,7 @@ def terms(options: argparse.Namespace, workspace: str | None, role: str) -> RunO
     return {
         "context": context,
         "env": values.variables(options.env),
+        "callee_configs": values.json_object("--callee-configs", options.callee_configs) or None,
         "packages": options.packages,
         "allow_hosts": options.allow_host,
         "profile": options.profile,

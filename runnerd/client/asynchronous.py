@@ -1,5 +1,6 @@
 """The client for asyncio and trio. One can be shared between tasks."""
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import suppress
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
@@ -56,7 +57,8 @@ class AsyncRunStream:
     async def __aexit__(self, *_: object) -> None:
         try:
             if self._serving:
-                self._serving.cancel_scope.cancel()
+                if not self._exchange.answered:  # else a skill could cut a function short, by ending when it likes
+                    self._serving.cancel_scope.cancel()
                 await self._serving.__aexit__(None, None, None)  # the block's own exception stays out of a group
         finally:
             if self._exchange.answered and self._exchange.reusable:
@@ -80,12 +82,17 @@ class AsyncRunStream:
         raise StopAsyncIteration
 
     async def _serve(self, asked: Asked) -> None:
-        try:
-            value = asked.start(self._exchange.host_skills)
-            line = asked.answer(await value if isinstance(value, Awaitable) else value)
-        except Exception as error:
-            line = asked.failure(error)
-        await self._send(line)
+        line = b""  # past its time, the daemon no longer waits
+        with anyio.move_on_after(asked.call.timeout_sec):
+            try:
+                value = asked.start(self._exchange.host_skills)
+                line = asked.answer(await value if isinstance(value, Awaitable) else value)
+            except (Exception, anyio.get_cancelled_exc_class()) as error:
+                if not isinstance(error, Exception) and anyio.current_effective_deadline() == -math.inf:
+                    raise
+                line = asked.failure(error)  # also where only something that it waited for was cancelled
+        if not self._exchange.answered:
+            await self._send(line)
 
     @property
     def run_id(self) -> str | None:

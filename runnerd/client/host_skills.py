@@ -25,7 +25,7 @@ class Asked(NamedTuple):
             raise ValueError("its result is too large, or nested too deeply")
         return line
 
-    def failure(self, error: Exception) -> bytes:
+    def failure(self, error: BaseException) -> bytes:
         """The skill gets the exception's words, and the host's log its traceback."""
         import logging
 

@@ -161,6 +161,7 @@ class HostCall(Struct, frozen=True):
     input: Json
     context: Json
     caller: str
+    timeout_sec: float
 
 
 class Artifact(Struct, frozen=True):

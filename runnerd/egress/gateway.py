@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import h11
 import trio
@@ -26,12 +27,19 @@ _PASSED_UP = (b"accept", b"user-agent", b"anthropic-version", b"anthropic-beta",
 _PASSED_DOWN = (b"content-type", b"retry-after", b"retry-after-ms", b"x-should-retry", b"request-id", b"x-request-id")
 
 
+class Allowance(NamedTuple):
+    usage: Usage
+    max_calls: int
+    max_tokens: int
+
+
 @dataclass(frozen=True)
 class ModelAccess:
     model: Model
     max_calls: int
     max_tokens: int
     token: str = field(repr=False)
+    callers: tuple[Allowance, ...] = ()  # what it uses counts against these too
 
 
 class Gateway:
@@ -40,7 +48,7 @@ class Gateway:
     def __init__(self, access: ModelAccess, dialer: Dialer, usage: Usage, warn: Callable[[str], None]) -> None:
         self._access = access
         self._dialer = dialer
-        self._usage = usage
+        self._allowances = (Allowance(usage, access.max_calls, access.max_tokens), *access.callers)
         self._warn = warn
         self._key = Secrets([access.model.key])
         self._turns = trio.Semaphore(_AT_ONCE)
@@ -70,7 +78,8 @@ class Gateway:
             with trio.fail_after(_SEND_SEC):
                 body = self._access.model.upstream_body(await _whole_body(client))
                 self._check_caps()
-                self._usage.llm_calls += 1
+                for usage, _, _ in self._allowances:
+                    usage.llm_calls += 1
                 headers += [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
                 headers += [(b"accept-encoding", b"identity")]  # or the key couldn't be scrubbed from the answer
                 upstream = await self._connection()
@@ -93,12 +102,12 @@ class Gateway:
         return [(name, _KEY_HEADERS[name] + key) for name in names if key]
 
     def _check_caps(self) -> None:
-        usage, access = self._usage, self._access
-        spent = {"llm_calls": (usage.llm_calls, access.max_calls), "llm_tokens": (usage.llm_tokens, access.max_tokens)}
-        for name, (used, limit) in spent.items():
-            if used >= limit:
-                self._warn(f"A call to the model was refused: the run has reached its limit {name} ({limit}).")
-                raise Refusal(429, f"this run has reached its limit {name} ({limit})")
+        for usage, max_calls, max_tokens in self._allowances:
+            spent = {"llm_calls": (usage.llm_calls, max_calls), "llm_tokens": (usage.llm_tokens, max_tokens)}
+            for name, (used, limit) in spent.items():
+                if used >= limit:
+                    self._warn(f"A call to the model was refused: the run has reached its limit {name} ({limit}).")
+                    raise Refusal(429, f"this run has reached its limit {name} ({limit})")
 
     async def _relay(self, upstream: Peer, client: Peer, meter: Meter) -> None:
         billed, complete = True, False
@@ -114,9 +123,10 @@ class Gateway:
         finally:
             if billed:  # before the skill sees the end, and can ask again
                 read, written = meter.tokens(complete=complete)
-                self._usage.llm_input_tokens += read
-                self._usage.llm_output_tokens += written
-                self._usage.llm_tokens += read + written
+                for usage, _, _ in self._allowances:
+                    usage.llm_input_tokens += read
+                    usage.llm_output_tokens += written
+                    usage.llm_tokens += read + written
             if complete and upstream.next_cycle():
                 self._idle.append(upstream)
             else:

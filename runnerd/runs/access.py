@@ -52,7 +52,8 @@ def access(
     if variables and llm == "gateway":
         variables = {name: value for name, value in variables.items() if name in _TOLD}
         if found := Model.of(member_object(request.context, "_llm_conn")):
-            model = ModelAccess(found, limits.llm_calls, limits.llm_tokens, f"run-{secrets.token_hex(16)}")
+            token = f"run-{secrets.token_hex(16)}"
+            model = ModelAccess(found, limits.llm_calls, limits.llm_tokens, token, caller.allowances if caller else ())
             variables |= {"MYINC_LLM_BASE_URL": exits.ORIGIN + found.base_path, "MYINC_LLM_API_KEY": model.token}
         else:
             warnings.append("_llm_conn has no base_url, so the run has no model.")

@@ -9,7 +9,7 @@ from runnerd.contract.outcome import Rejected
 from runnerd.contract.secrets import Secrets
 from runnerd.egress.urls import Url
 from runnerd.guest import layout
-from runnerd.runs.decide import Decision
+from runnerd.runs.decide import Decision, how_to_set
 from runnerd.runs.schemas import Schemas
 from runnerd.sandbox.mounts import File
 from runnerd.skills.api.credentials import credentials_for
@@ -25,7 +25,8 @@ async def with_request(decision: Decision, api: Api, schemas: Schemas) -> Decisi
     operation, given = chosen(api, decision.input)
     await schemas.check_input(operation.schema, given)
     declared = decision.skill.needs.required_env + decision.skill.needs.optional_env
-    request = request_for(api, operation, given, credentials_for(api, operation, declared, decision.variables))
+    cure = how_to_set(decision.skill, decision.caller)
+    request = request_for(api, operation, given, credentials_for(api, operation, declared, decision.variables, cure))
     _check_granted(decision, operation)
     return replace(
         decision,

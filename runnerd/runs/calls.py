@@ -12,16 +12,17 @@ from runnerd.contract import context as contexts
 from runnerd.contract import envelope
 from runnerd.contract.messages import Json, RunResult
 from runnerd.contract.outcome import CANCELLED, failure
+from runnerd.egress.gateway import Allowance
 from runnerd.runs import inheritance
 from runnerd.runs.decide import Decision
 from runnerd.runs.run import Run
 from runnerd.runs.site import Site
+from runnerd.sandbox.profiles import MIB
 
 MAX_DEPTH = 4
 MAX_AT_ONCE = 4
 MAX_CALLS = 64
 _MAX_WARNINGS = 50
-_MODEL_USAGE = ("llm_calls", "llm_tokens", "llm_input_tokens", "llm_output_tokens")
 
 
 @dataclass
@@ -112,20 +113,23 @@ class Calls:
             nursery.start_soon(stop_with_the_caller)
             with trio.CancelScope(shield=True):
                 result = await self._run_callee(callee, Descent(self._tree, self._depth + 1, self._as_caller()))
-                self._take_in(result, step)
+                self._take_in(callee, result, step)
             nursery.cancel_scope.cancel()
         return result.envelope
 
     def _as_caller(self) -> inheritance.Caller:
         run, decision = self._run, self._decision
+        limits = decision.limits
         left = structs.replace(
-            decision.limits,
+            limits,
             wall_sec=max(round(run.deadline - trio.current_time(), 1), 0.1),
-            llm_calls=max(decision.limits.llm_calls - run.usage.llm_calls, 0),
-            llm_tokens=max(decision.limits.llm_tokens - run.usage.llm_tokens, 0),
+            cpu_sec=max(round(limits.cpu_sec - run.usage.cpu_ms / 1000, 3), 0.001),
+            disk_mb=max(limits.disk_mb - run.grown // MIB, 1),
         )
+        above = decision.caller.allowances if decision.caller else ()
+        allowances = (Allowance(run.usage, limits.llm_calls, limits.llm_tokens), *above)
         return inheritance.Caller(
-            decision.skill.scope, decision.profile, left, decision.hosts, decision.llm, decision.secrets
+            decision.skill.scope, decision.profile, left, allowances, decision.hosts, decision.llm, decision.masked
         )
 
     async def _relay(self, step: str, event: Json) -> None:
@@ -134,11 +138,10 @@ class Calls:
         if self._run.spend_on_event(members["step"] + (event.get("text") or event.get("message") or "")):
             await self._run.emit(event["type"], **members)
 
-    def _take_in(self, result: RunResult, step: str) -> None:
-        """The model's use counts against the caller's caps, or each call would bring new ones."""
-        usage = self._run.usage
-        for key in _MODEL_USAGE:
-            setattr(usage, key, getattr(usage, key) + getattr(result.usage, key))
+    def _take_in(self, callee: Run, result: RunResult, step: str) -> None:
+        """What it used is gone for the next callee, or each call would bring new limits."""
+        self._run.usage.cpu_ms = round(self._run.usage.cpu_ms + result.usage.cpu_ms, 1)
+        self._run.grown += callee.grown
         self._warn(step, result.warnings)
         if self.on_result:
             self.on_result(result)
@@ -157,8 +160,9 @@ class Calls:
         self._warn(step, warnings)
         context = contexts.skill_context(inheritance.identity(run.request.context))
         context |= {"workspace_dir": run.workspace_dir} if run.workspace_dir else {}
-        params = {"run_id": self._tree.root_id, "skill": name, "input": input_data, "context": context}
+        params: Json = {"run_id": self._tree.root_id, "skill": name, "input": input_data, "context": context}
+        params |= {"caller": run.skill, "timeout_sec": seconds}
         with trio.move_on_after(seconds):
-            return envelope.outcome_of(await servers[-1](params | {"caller": run.skill})).envelope
+            return envelope.outcome_of(await servers[-1](params)).envelope
         message = f"The host did not answer '{name}' within {seconds:g} s (host_skill_sec). It may still act on it."
         return failure("exception", message).envelope

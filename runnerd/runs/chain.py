@@ -2,7 +2,7 @@
 
 import trio
 
-from runnerd.contract.messages import Artifact, Json, RunResult
+from runnerd.contract.messages import Artifact, RunResult
 from runnerd.contract.outcome import Outcome, failure
 from runnerd.runs import verdict
 from runnerd.runs.calls import Calls
@@ -19,7 +19,6 @@ async def run_chain(run: Run, decision: Decision, calls: Calls) -> Outcome:
     def add_up(result: RunResult) -> None:
         artifacts.update((artifact.path, artifact) for artifact in result.artifacts)
         run.artifacts = [artifacts[path] for path in sorted(artifacts)[:MAX_ARTIFACTS]]
-        run.usage.cpu_ms = round(run.usage.cpu_ms + result.usage.cpu_ms, 1)
         run.usage.peak_memory_mb = max(run.usage.peak_memory_mb, result.usage.peak_memory_mb)
 
     began, calls.on_result = trio.current_time(), add_up
@@ -37,14 +36,16 @@ async def run_chain(run: Run, decision: Decision, calls: Calls) -> Outcome:
 
 async def _steps(decision: Decision, calls: Calls) -> Outcome:
     skill = decision.skill
-    results: dict[str, Json] = {}
+    kept: dict[str, bytes] = {}
     for number, step in enumerate(skill.steps, 1):
         try:
-            input_data = chains.filled(step, skill.input_schema, decision.input, results)
+            input_data = chains.filled(step, skill.input_schema, decision.input, kept)
+            envelope = calls.refusal() or await calls.call(step.skill, input_data, step.alias)
+            if not envelope["success"]:
+                return Outcome("skill_error", envelope | {"step": step.alias})
+            kept = chains.still_wanted(skill.steps[number:], kept, step.alias, envelope)
         except chains.Unfilled as error:
-            message = f"The input of step {number} ('{step.alias}') can't be made: {error}."
-            return failure("bad_result", message, step=step.alias)
-        envelope = results[step.alias] = calls.refusal() or await calls.call(step.skill, input_data, step.alias)
-        if not envelope["success"]:
-            return Outcome("skill_error", envelope | {"step": step.alias})
+            return failure(
+                "bad_result", f"The chain stopped at step {number} ('{step.alias}'): {error}.", step=step.alias
+            )
     return Outcome(None, envelope)

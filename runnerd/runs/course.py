@@ -92,7 +92,7 @@ class Course:
         prepared = await self.preparer.prepare(run.request, skill, descent.caller if descent else None, run.host_skills)
         decision = prepared.decision
         run.skill_hash, run.environments = prepared.skill_hash, list(prepared.environments.values())
-        run.profile, run.secrets = decision.profile.name, decision.secrets
+        run.profile, run.secrets, run.own_secrets = decision.profile.name, decision.masked, decision.secrets
         run.warnings += decision.warnings
         await self.preparer.build(prepared, run.progress)
         return prepared

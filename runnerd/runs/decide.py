@@ -15,7 +15,7 @@ from runnerd.contract.secrets import Secrets
 from runnerd.egress.exits import Network
 from runnerd.egress.rules import Rule
 from runnerd.runs.access import access
-from runnerd.runs.inheritance import Caller, with_own_configs
+from runnerd.runs.inheritance import Caller
 from runnerd.sandbox.profiles import Limits, LlmAccess, Profile
 from runnerd.sandbox.workspaces import Workspace, Workspaces
 from runnerd.skills.skill import Skill
@@ -35,12 +35,17 @@ class Decision:
     variables: dict[str, str]
     network: Network | None
     llm: LlmAccess
-    secrets: Secrets
+    secrets: Secrets  # its own
+    caller: Caller | None
     workspace: Workspace | None
     profile: Profile
     limits: Limits
     launcher: LauncherName
     warnings: list[str]
+
+    @property
+    def masked(self) -> Secrets:
+        return self.secrets | self.caller.secrets if self.caller else self.secrets
 
     @property
     def hosts(self) -> tuple[Rule, ...]:
@@ -74,7 +79,6 @@ def decide(
     workspaces: Workspaces,
     caller: Caller | None = None,
 ) -> Decision:
-    request = with_own_configs(request, skill) if caller else request
     context = contexts.skill_context(request.context)
     if skill.team_roles is not None and context["team_role"] not in skill.team_roles:
         allowed = ", ".join(skill.team_roles) or "nobody"
@@ -92,7 +96,7 @@ def decide(
     reach = access(request, tenant.allow_hosts, skill, profile, limits, caller)
     if skill.kind == "handler" and not request.script and (request.args or request.stdin is not None):
         input_warnings.append("A handler takes neither args nor stdin; name a `script` for those.")
-    declared = _declared_variables(request, skill, context)
+    declared = _declared_variables(request, skill, context, caller)
     secrets = _secrets(request, context, reach.variables, declared)
     context.pop("traceparent", None)
     if trace := traceparent(request):
@@ -107,7 +111,8 @@ def decide(
         variables=reach.variables | declared | request.env,
         network=reach.network,
         llm=reach.llm,
-        secrets=secrets | caller.secrets if caller else secrets,
+        secrets=secrets,
+        caller=caller,
         workspace=workspaces.locate(request.context),
         profile=profile,
         limits=limits,
@@ -131,15 +136,18 @@ def _with_script_from_input(request: RunRequest, skill: Skill) -> RunRequest:
     return msgspec.structs.replace(request, input=rest, script=parsed.script, args=parsed.args, stdin=parsed.stdin)
 
 
-def _declared_variables(request: RunRequest, skill: Skill, context: Json) -> dict[str, str]:
+def how_to_set(skill: Skill, caller: Caller | None, variable: str = "NAME") -> str:
+    if caller:
+        return f"A callee has only its entry of callee_configs (--callee-configs): '{skill.scope}/{skill.name}'."
+    return f"Set that in the context's skill_configs, or in the request's env (--env {variable})."
+
+
+def _declared_variables(request: RunRequest, skill: Skill, context: Json, caller: Caller | None) -> dict[str, str]:
     needs = skill.needs
     found = environment.configured(needs.required_env + needs.optional_env, context)
     if missing := [name for name in needs.required_env if not request.env.get(name, found.get(name))]:
-        raise Rejected(
-            "missing_config",
-            f"'{skill.name}' needs {', '.join(missing)}. Set that in the context's skill_configs, "
-            f"or in the request's env (--env {missing[0]}).",
-        )
+        cure = how_to_set(skill, caller, missing[0])
+        raise Rejected("missing_config", f"'{skill.name}' needs {', '.join(missing)}. {cure}")
     return found
 
 

@@ -125,7 +125,9 @@ class Engine:
         except Rejected as rejection:
             return await self._close(entry, rejection.outcome, admitted=False)
         outcome = await self._course.outcome(run, descent, partial(self.ledger.recorder.note, entry))
-        return await self._close(entry, outcome, admitted=True)
+        result = await self._close(entry, outcome, admitted=True)
+        # The caller goes on working with this, and knows its own secrets anyway.
+        return msgspec.structs.replace(result, envelope=run.own_secrets.in_envelope(outcome.envelope))
 
     async def _close(self, entry: Entry, outcome: Outcome, *, admitted: bool) -> RunResult:
         record, result = await self.ledger.close(entry, outcome, admitted=admitted)

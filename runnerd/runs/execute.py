@@ -22,6 +22,7 @@ async def execute(
     if disk := staged.disk:
         after = await survey.after(disk.workspace, disk.home, disk.before)
         disk_passed = verdict.grew_too_much(staged.plan.limits, disk.before, after)
+        run.grown = after.size - disk.before.size
         run.artifacts = [Artifact(staged.secrets.in_value(a.path), a.size, a.mime) for a in after.artifacts]
         if after.unlisted:
             run.warnings.append(

@@ -7,6 +7,7 @@ from msgspec import structs
 from runnerd.contract.context import member_object
 from runnerd.contract.messages import Json, RunRequest
 from runnerd.contract.secrets import Secrets
+from runnerd.egress.gateway import Allowance
 from runnerd.egress.rules import Rule
 from runnerd.sandbox.profiles import Limits, LlmAccess, Profile
 from runnerd.skills.skill import Skill
@@ -18,7 +19,8 @@ _CALLERS_OWN = ("skill_config", "skill_configs", "skill_args")
 class Caller:
     scope: str
     profile: Profile
-    limits: Limits  # of time and of the model, what is left
+    limits: Limits  # of time, CPU and disk, what is left
+    allowances: tuple[Allowance, ...]  # its own and its callers'
     hosts: tuple[Rule, ...]
     llm: LlmAccess
     secrets: Secrets  # not given to the callee, only masked: they may come in its input
@@ -58,7 +60,10 @@ def callee_request(callers: RunRequest, name: str, input_data: Json, *, fresh: b
     )
 
 
-def with_own_configs(request: RunRequest, skill: Skill) -> RunRequest:
-    """By the skill's real name, so that an alias can't fetch another's."""
-    configs = request.callee_configs.get(skill.name)
-    return structs.replace(request, context=request.context | {"skill_configs": configs}) if configs else request
+def with_own_configs(request: RunRequest, skill: Skill, *, shadows: bool) -> tuple[RunRequest, list[str]]:
+    """By its real name, so that an alias can't fetch another's. Nor can a tenant's namesake of a shared skill."""
+    given, scoped = request.callee_configs, f"{skill.scope}/{skill.name}"
+    if shadows and scoped not in given:
+        return request, [f"A lower scope has a '{skill.name}' too, so this one's key in callee_configs is '{scoped}'."]
+    configs = given.get(scoped, given.get(skill.name))
+    return structs.replace(request, context=request.context | {"skill_configs": configs}) if configs else request, []

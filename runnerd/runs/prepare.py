@@ -13,7 +13,7 @@ from runnerd.runs import api_call, command
 from runnerd.runs.builds.environments import Environments, Progress
 from runnerd.runs.builds.recipes import NodeSet, PackageSet, PythonSet
 from runnerd.runs.decide import Decision, decide
-from runnerd.runs.inheritance import Caller
+from runnerd.runs.inheritance import Caller, with_own_configs
 from runnerd.runs.schemas import Schemas
 from runnerd.runs.site import Site
 from runnerd.sandbox.system import System
@@ -43,7 +43,10 @@ class Preparer:
         self, request: RunRequest, skill: Skill, caller: Caller | None = None, host_skills: Container[str] = ()
     ) -> Prepared:
         site = self._site
-        api = None
+        api, warnings = None, list[str]()
+        if caller and request.callee_configs:
+            shadows = skill.name in request.callee_configs and await site.catalogue.shadows(skill, request.context)
+            request, warnings = with_own_configs(request, skill, shadows=shadows)
         if skill.api:
             # A script may call the same server, but doesn't depend on the file.
             with suppress(*([] if request.script is None else [Rejected])):
@@ -54,7 +57,7 @@ class Preparer:
             script = command.script_of(decision, folder, site.confinement.account)
             declared = packages.declared(folder, skill, [script.path], decision.request.packages)
             skill_hash = await self._hashes.of(folder)
-        decision.warnings.extend(declared.warnings)
+        decision.warnings.extend([*warnings, *declared.warnings])
         if api and decision.runs_api:
             return Prepared(await api_call.with_request(decision, api, self._schemas), script, skill_hash, {})
         # The schema describes the skill's own input; a script that is given none doesn't have to fit it.

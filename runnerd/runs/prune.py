@@ -13,9 +13,8 @@ from runnerd.contract.outcome import Rejected, printable
 from runnerd.runs.engine import Engine
 from runnerd.runs.settings import DAY
 from runnerd.sandbox import tree
-from runnerd.sandbox.workspaces import HOMES, Workspace
+from runnerd.sandbox.workspaces import HOMES, MAX_PATH, Workspace
 
-_MAX_PATH = 2048  # of a workspace
 _MAX_NESTED = 1000
 _TRASH = "trash"  # among the homes, where no workspace can be
 
@@ -78,6 +77,6 @@ def _folders_if_idle(workspace: int, since: float) -> list[list[str]] | None:
         for name, found in entries:
             if _has_changed(found, since):
                 return None
-            if stat.S_ISDIR(found.st_mode) and folder.length < _MAX_PATH and len(folders) < _MAX_NESTED:
+            if stat.S_ISDIR(found.st_mode) and folder.length < MAX_PATH and len(folders) < _MAX_NESTED:
                 folders.append(folder.path(name).split("/"))
     return folders

@@ -59,7 +59,8 @@ class Run:
         self.skill = request.skill
         self.skill_hash: str | None = None
         self.status: LiveStatus = "queued"
-        self.secrets = Secrets()
+        self.secrets = self.own_secrets = Secrets()  # with and without its callers'
+        self.grown = 0  # bytes, of its workspace
         self.environments: list[str] = []
         self.hosts: set[str] = set()
         self.profile: str | None = None

@@ -75,7 +75,7 @@ async def stage(prepared: Prepared, site: Site, descriptors: ExitStack) -> Stage
     launch = plan.LaunchPlan(
         system, tuple(mounts), job, limits, decision.launcher, decision.network.ports if decision.network else ()
     )
-    return Staged(launch, disk, warnings + context_warnings, decision.secrets, decision.network)
+    return Staged(launch, disk, warnings + context_warnings, decision.masked, decision.network)
 
 
 async def _disk(workspace: Workspace, folder: int, home: int, site: Site) -> Disk:

@@ -88,7 +88,7 @@ class Watch:
         run.stdout, run.stderr = self._stdout.tail(), self._stderr.tail()
         run.truncated = self._stdout.truncated or self._stderr.truncated
         run.usage.wall_ms = round((trio.current_time() - began) * 1000, 1)
-        run.usage.cpu_ms = round(reading.cpu_sec * 1000, 1)
+        run.usage.cpu_ms = round(run.usage.cpu_ms + reading.cpu_sec * 1000, 1)  # it has its callees' already
         run.usage.peak_memory_mb = round(reading.memory / MIB, 1)
         return verdict.Evidence(
             stopped_for=self._stopped_for or ("output" if self.run.room < 0 else None),

@@ -16,7 +16,9 @@ from runnerd.sandbox.mounts import Bind, File, Link, Mask, RunMount, SystemMount
 from runnerd.sandbox.sandbox import Unavailable, packet_pair
 from runnerd.sandbox.system import HOSTNAME, System, guest_command
 
-INSTALL = "Install bubblewrap (apt-get install bubblewrap); without root, `make setup` unpacks it for you."
+INSTALL = (
+    "Install bubblewrap (apt-get install bubblewrap); without root, `make setup` in a checkout unpacks it for you."
+)
 
 # Distributions backport options, so versions say little.
 _REQUIRED = ("--args", "--as-pid-1", "--cap-drop", "--die-with-parent", "--perms")

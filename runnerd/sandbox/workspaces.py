@@ -15,7 +15,7 @@ from runnerd.sandbox import transfer, tree
 
 # Homes lie beside the workspaces, not in them, so that skills which share a workspace don't share a home.
 HOMES = ".homes"
-_MAX_PATH = 2048
+MAX_PATH = 2048
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Workspace:
         try:
             return _open_below(self.root, self.names, make=make)
         except NotADirectoryError:
-            cause = "a symlink or a file is on the way"
+            cause, error_type = "a symlink or a file is on the way", "recoverable"
         except PermissionError:
-            cause = "the daemon has no permission to enter or make it"
-        raise Rejected("invalid_context", f"The workspace {self.path} can't be used: {cause}.")
+            cause, error_type = "the daemon has no permission to enter or make it", "config"
+        raise Rejected("invalid_context", f"The workspace {self.path} can't be used: {cause}.", error_type=error_type)
 
     def remove(self, names: Sequence[str] = ()) -> bool:
         """Something in it, or all of it. False if that wasn't there."""
@@ -82,7 +82,7 @@ class Workspaces:
         return [Workspace(self.root, names) for names in sorted(found) if names[0] != HOMES]
 
     def _given(self, path: object) -> Workspace:
-        if isinstance(path, str) and len(path) <= _MAX_PATH:
+        if isinstance(path, str) and len(path) <= MAX_PATH:
             for root in (self.root, os.path.realpath(self.root)):
                 if beneath.is_within(path, root):
                     names = tuple(name for name in path.removeprefix(root).split("/") if name)

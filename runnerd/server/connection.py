@@ -99,7 +99,8 @@ class Connection:
             with trio.move_on_after(STALL_SEC / 30):
                 await trio.lowlevel.wait_writable(self._sock)
                 return
-            if (now := self._unread()) < unread:  # writable means mostly empty; a reader may be slow and still alive
+            # Writable means mostly empty. A reader may be slow and still alive, or busy with one of our own calls.
+            if (now := self._unread()) < unread or self.host_calls.outstanding:
                 unread, since = now, trio.current_time()
         log.warning("client_stalled", seconds=STALL_SEC)
         self.abandon()

@@ -23,6 +23,10 @@ class HostCalls:
         self._waiting: dict[str, trio.MemorySendChannel[Any]] = {}
         self._closed = False
 
+    @property
+    def outstanding(self) -> bool:
+        return bool(self._waiting)
+
     async def ask(self, params: Json) -> Any:
         if self._closed:
             return _GONE.envelope
@@ -53,7 +57,9 @@ class HostCalls:
 def _value(response: rpc.Call) -> Any:
     if not response.readable:
         return failure("exception", "The host's answer has NaN, half of a surrogate pair or a huge number.").envelope
-    if (error := response.message.get("error")) is None:
-        return response.message.get("result")
+    if (error := response.message.get("error")) is None and "result" in response.message:
+        return response.message["result"]
     words = error.get("message") if isinstance(error, dict) else error
-    return failure("exception", f"The host's skill failed: {str(words)[:_MAX_ERROR]}").envelope
+    return failure(
+        "exception", f"The host's skill failed: {str(words or 'its answer has no result')[:_MAX_ERROR]}"
+    ).envelope

@@ -96,8 +96,8 @@ def _registry(engine: Engine) -> CollectorRegistry:
             waited.labels(record.profile).observe(usage.queued_ms / 1000)
             took.labels(record.profile).observe(usage.wall_ms / 1000)
             memory.labels(record.profile).observe(usage.peak_memory_mb * MIB)
+        if record.profile and not record.parent_id:  # a caller's counts have its callees'
             cpu.labels(record.profile).inc(usage.cpu_ms / 1000)
-        if not record.parent_id:  # a caller's count has its callees'
             calls.inc(usage.llm_calls)
             tokens.inc(max(usage.llm_tokens, 0))
 

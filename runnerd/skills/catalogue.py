@@ -81,6 +81,10 @@ class Catalogue:
         skill = await _current(name, self._shelves(context, highest_scope))
         return skill.name if skill else name
 
+    async def shadows(self, skill: Skill, context: Json) -> bool:
+        lower = [shelf for shelf in self._shelves(context, skill.scope) if shelf.scope != skill.scope]
+        return bool((other := await _current(skill.name, lower)) and other.name == skill.name)
+
     async def check_steps(self, chain: Skill, context: Json, host_skills: Container[str] | None = None) -> None:
         """Without `host_skills`, any name that isn't here may be among them."""
         shelves, faults = self._shelves(context, chain.scope), []
@@ -141,7 +145,7 @@ def _look_up(name: str, shelves: list[Shelf]) -> Skill | None:
         return skill
     for shelf in shelves:
         if skill := shelf.index.by_other_name.get(name.casefold()):
-            return named(skill.name) if shelf.index.by_name[skill.name] is skill else skill
+            return named(skill.name) if shelf.index.by_name[skill.name] is skill and name != "." else skill
     return None
 
 

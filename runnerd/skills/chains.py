@@ -18,7 +18,9 @@ _NAME_RULE = "must be lower-case letters, digits and underscores, beginning with
 # Alone in a value, a field can have any letters. Within text it has to end where a word of any language may follow.
 _ALONE = re.compile(r"\{[^\W\d][\w-]*\}|\$steps(?:\.[\w-]+|\[[0-9]+\])+")
 _WITHIN = re.compile(r"\{[^\W\d][\w-]*\}|\$steps(?:\.[A-Za-z0-9_]+|\[[0-9]+\])+")
+_NEAR_MISS = re.compile(r"(?:\$\{+ ?steps?|\{+ ?steps|\$step)\.[\w.]*|\$steps[\w.]*\[(?![0-9]+\])[^\]]{0,20}\]")
 _MISSING = object()
+_MAX_KEPT = 32 * 2**20
 
 
 class Step(Params, frozen=True):
@@ -67,6 +69,8 @@ def _faults(step: Step, inputs: Json, earlier: Mapping[str, Step]) -> Iterator[s
     for value in _values(step.input):
         if isinstance(value, dict) and list(value.values()) == [None] and (key := next(iter(value))) in inputs:
             yield f'YAML reads {{{key}}} as a mapping; write it in quotes, "{{{key}}}"'
+        if isinstance(value, str) and (found := _NEAR_MISS.search(value)):
+            yield f"{found[0]} is not a reference; write $steps.alias.data.field, with [0] for a list's first item"
     for reference in _references(step.input):
         name, *path = _names(reference)
         if reference.startswith("{") and name in IDENTITY:
@@ -104,26 +108,42 @@ def _may_have(schema: Any, path: Sequence[str]) -> bool:
     return "object" in kinds and others is not False and _may_have(others, path[1:])
 
 
-def filled(step: Step, input_schema: Json | None, given: Json, results: Mapping[str, Json]) -> Json:
+def still_wanted(later: Sequence[Step], kept: Mapping[str, bytes], alias: str, envelope: Json) -> dict[str, bytes]:
+    """What later steps refer to, in this result and in earlier ones. As JSON, which objects can outweigh 30 times."""
+    wanted, room = {}, _MAX_KEPT
+    for reference in dict.fromkeys(one for step in later for one in _references(step.input) if one.startswith("$")):
+        name, *path = _names(reference)
+        if reference in kept:
+            wanted[reference] = kept[reference]
+        elif name == alias and (value := _at(envelope, path)) is not _MISSING:
+            wanted[reference] = msgspec.json.encode(value)
+        if (room := room - len(wanted.get(reference, b""))) < 0:
+            raise Unfilled(f"with {reference}, later steps wait for more than {_MAX_KEPT >> 20} MiB. Pass a file")
+    return wanted
+
+
+def filled(step: Step, input_schema: Json | None, given: Json, kept: Mapping[str, bytes]) -> Json:
     """The step's input. What is put in is never searched again, so a value that looks like a reference stays text."""
     room = rpc.MAX_LINE
 
     def look_up(reference: str) -> Any:
         nonlocal room
-        name, *path = _names(reference)
+        name = _names(reference)[0]
         if reference.startswith("{"):
             about = _properties(input_schema)[name]
             value = given.get(name, about.get("default", _MISSING) if isinstance(about, dict) else _MISSING)
-        elif (value := _at(results[name], path)) is _MISSING:
+        elif reference in kept:
+            value = msgspec.json.decode(kept[reference])
+        else:
             raise Unfilled(f"the result of '{name}' has nothing at {reference}")
         room -= 0 if value is _MISSING else len(msgspec.json.encode(value))
         if room < 0:
-            raise Unfilled(f"with {reference} it is larger than {rpc.MAX_LINE >> 20} MiB")
+            raise Unfilled(f"with {reference} its input is larger than {rpc.MAX_LINE >> 20} MiB")
         return value
 
     made: Json = _filled(step.input, look_up)
     if rpc.is_deeper(msgspec.json.encode(made), rpc.MAX_DEPTH):
-        raise Unfilled(f"it is nested more than {rpc.MAX_DEPTH} levels deep")
+        raise Unfilled(f"its input is nested more than {rpc.MAX_DEPTH} levels deep")
     return made
 
 

@@ -110,6 +110,41 @@ def test_cancelling_the_task_during_a_call_cancels_the_run(lab):
     assert lab.client.get_run(lab.client.list_runs(skill=name).runs[0].run_id, wait=True).reason == "cancelled"
 
 
+@LOOPS
+def test_a_skill_that_ends_does_not_cut_a_function_short(lab, backend):
+    context, workspace = lab.workspace()
+    name = lab.handler("""
+        task = asyncio.create_task(ctx['call_skill']('pay'))
+        while not os.path.exists('debited'): await asyncio.sleep(0.01)
+    """)
+
+    async def main():
+        async def pay(*_):
+            (workspace / "debited").touch()
+            while not (await client.list_runs(skill=name, status="ok")).runs:
+                await anyio.sleep(0.01)
+            await anyio.sleep(0.2)
+            (workspace / "credited").touch()
+
+        async with AsyncClient(lab.daemon.socket) as client:
+            await client.run(name, context=context, host_skills={"pay": pay})
+
+    anyio.run(main, backend=backend)
+    assert (workspace / "credited").exists()
+
+
+def test_a_cancellation_within_a_function_is_its_failure(lab):
+    async def send(*_):
+        (future := asyncio.Future()).cancel()
+        await future
+
+    async def main():
+        async with AsyncClient(lab.daemon.socket) as client:
+            return await client.run(lab.handler(RELAY), input={"name": "send"}, host_skills={"send": send})
+
+    assert "CancelledError" in data(asyncio.run(main()))["got"]["error"]
+
+
 def request_in(wire):
     while (message := wire.read()).get("method") != "call_skill":
         pass
@@ -117,16 +152,18 @@ def request_in(wire):
 
 
 def test_on_the_wire_a_second_answer_is_dropped_and_a_half_close_fails_the_call(lab):
-    name = lab.handler("return [await ctx['call_skill']('send') for _ in 'abc']")
+    name = lab.handler("return [await ctx['call_skill']('send') for _ in 'abcd']")
     with Wire(lab) as wire:
         wire.call("run", id="mine", skill=name, host_skills=["send"])
         request = request_in(wire)
         assert [request["params"][key] for key in ("id", "skill", "input", "caller")] == ["mine", "send", {}, name]
         wire.sock.sendall(2 * (json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": 7}).encode() + b"\n"))
+        wire.sock.sendall(json.dumps({"jsonrpc": "2.0", "id": request_in(wire)["id"]}).encode() + b"\n")
         request_in(wire)
         wire.sock.shutdown(socket.SHUT_WR)
         result = wire.answer()["result"]
-    first, *others = result["envelope"]["data"]
+    first, empty, *others = result["envelope"]["data"]
+    assert "no result" in empty["error"]
     assert (first["data"], result["run_id"]) == (7, request["params"]["run_id"])
     assert ["closed" in other["error"] for other in others] == [True, True]
 

@@ -302,4 +302,4 @@ def test_without_the_extra_only_this_command_is_missed():
         sys.exit(main(["mcp"]))
     """
     done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (2, "") and "pip install 'runnerd[mcp]'" in done.stderr
+    assert (done.returncode, done.stdout) == (2, "") and "runnerd[mcp]" in done.stderr

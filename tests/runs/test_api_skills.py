@@ -131,6 +131,28 @@ def test_bodies_are_checked_and_sent(pets):
     pets.refused("note", body={"_method": "DELETE"})
 
 
+@pytest.mark.parametrize(
+    ("allowed", "closed", "refused", "fine"),
+    [
+        ("/jobs/{id}", "/jobs/{id}:purge", "7:purge", "7:other"),
+        ("/pets/{id}", "/pets/{name}.csv", "7.CSV", "csv"),
+        ("/a/{id}/list", "/a/admin/{y}", "admin", "user"),
+        ("/a/{id}/list", "/{x}/{y}/{z}/list", "b/c", "b"),
+        ("/f/{id}.json", "/f/secret{n}", "secret1", "open"),
+    ],
+)
+def test_no_value_spells_a_closed_operation(pets, allowed, closed, refused, fine):
+    paths = {allowed: {"get": {"operationId": "open", "parameters": [parameter("id", "path")]}}, closed: {"get": {}}}
+    pets.skill("endpoints_whitelist: [open]", paths=paths | {"/{a}/{b}": {"get": {}}})
+    assert "isn't allowed" in pets.refused("open", {"id": refused})["error"]
+    assert pets.call("open", {"id": fine}).status == "ok"
+
+
+def test_a_compressed_answer_is_refused(pets):
+    pets.skill().server.answer = lambda exchange: exchange.reply(b"\x1f\x8b", content_encoding="gzip")
+    assert "compressed" in pets.call().envelope["error"]
+
+
 def test_no_parameter_leads_elsewhere(pets):
     pets.skill("endpoints_whitelist: [getPet, listPets]")
     for value in ("", ".", "..", "../admin", "a\\..\\b", "/", "a\r\nb", "export", "7/owner"):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import servers
-from tests.lab import cli, data, ending, eventually, finished, open_lab, sleeping, unique_sleep
+from tests.lab import cli, data, ending, eventually, finished, handler_source, open_lab, sleeping, unique_sleep, write
 
 RELAY = "return {'got': await ctx['call_skill'](input['name'], input.get('input'))}"
 SHOW = "return {'input': input, 'env': dict(os.environ), 'cwd': os.getcwd(), 'context': json.load(open(os.environ['SKILL_CONTEXT_FILE']))}"
@@ -52,9 +52,11 @@ def test_a_callee_has_its_own_config_and_none_of_its_callers_secrets(lab):
 
 
 def test_a_secret_that_is_passed_on_stays_masked_in_the_callees_record(lab):
-    callee = lab.handler("print(input['a'])")
-    call(lab, callee, {"a": "hush-hush"}, env={"KEY": "hush-hush"})
-    assert lab.client.get_run(lab.client.list_runs(skill=callee).runs[0].run_id).stdout == "***\n"
+    callee = lab.handler("print(input['a']); return input['a']")
+    body = f"return (await ctx['call_skill']({callee!r}, {{'a': os.environ['KEY']}}))['data'] == os.environ['KEY']"
+    assert data(lab.python(body, env={"KEY": "hush-hush"})) is True
+    stored = lab.client.get_run(lab.client.list_runs(skill=callee).runs[0].run_id)
+    assert (stored.stdout, data(stored)) == ("***\n", "***")
 
 
 def test_a_callee_resolves_in_its_callers_scope_or_lower():
@@ -67,6 +69,41 @@ def test_a_callee_resolves_in_its_callers_scope_or_lower():
             "global",
             "users/u",
         ]
+
+
+def test_a_namesake_does_not_get_a_shared_skills_config():
+    with open_lab() as lab:
+        for scope in ("global", "users/u"):
+            lab.handler("return ctx.get('whose')", name="target", under=scope)
+            lab.handler(RELAY, name=f"from_{scope[:4]}", under=scope)
+
+        def got(caller, configs):
+            result = lab.run(caller, input={"name": "target"}, context={"user_id": "u"}, callee_configs=configs)
+            return data(result)["got"]["data"], len(result.warnings)
+
+        shared = {"target": {"whose": "shared"}}
+        assert [got(caller, shared) for caller in ("from_glob", "from_user")] == [("shared", 0), (None, 1)]
+        assert got("from_user", shared | {"user/target": {"whose": "own"}}) == ("own", 0)
+
+
+def test_the_command_line_runs_a_caller_by_path_and_configures_its_callee(lab, tmp_path):
+    callee = lab.handler("return len(os.environ['OWN'])", front="env: [OWN]")
+    write(tmp_path / "mine", {"SKILL.md": "", "handler.py": handler_source(RELAY)})
+    words = ["run", tmp_path / "mine", f"name={callee}", "--skills", lab.skills / callee]
+    assert b"--callee-configs" in cli(*words, "--env", "OWN=x").stdout
+    done = cli(*words, "--callee-configs", json.dumps({callee: {"OWN": "abc"}}))
+    assert json.loads(done.stdout)["data"]["got"]["data"] == 3
+
+
+def test_what_one_callee_has_used_the_next_one_lacks(lab):
+    writer = lab.handler("open(os.urandom(4).hex(), 'wb').write(os.urandom(3 * 2**20))")
+    spinner = lab.handler("while time.process_time() < 0.7: pass")
+    body = "return [(await ctx['call_skill'](input['name'])).get('limit', {}) for _ in 'ab']"
+    first, second = data(lab.python(body, input={"name": spinner}, limits={"cpu_sec": 1.3}))
+    assert (first, second["cpu_sec"] <= 0.6) == ({}, True)
+    steps = json.dumps([{"skill": writer, "as": alias} for alias in "abc"])
+    result = lab.run(lab.skill({}, f"steps: {steps}"), context=lab.workspace()[0], limits={"disk_mb": 5})
+    assert (result.envelope["step"], result.envelope["limit"]) == ("b", {"disk_mb": 2})
 
 
 def test_a_callee_gets_no_host_that_its_caller_lacks(lab):
@@ -99,6 +136,9 @@ def test_a_callee_has_its_own_token_and_spends_its_callers_calls(lab):
         result = lab.python(body, context=context, limits={"llm_calls": 2})
         *tokens, refused = data(result)
         assert (len(set(tokens)), refused, result.usage.llm_calls) == (3, 429, 2)
+        at_once = f"return await asyncio.gather(*(ctx['call_skill']({callee!r}) for _ in 'abcd'))"
+        result = lab.python(at_once, context=context, limits={"llm_calls": 2})
+        assert ([one["data"] for one in data(result)].count(429), len(server.seen)) == (2, 4)
         show = lab.handler(SHOW, front="profile: default")
         for front in ("llm: false", "profile: strict"):
             assert "MYINC_LLM_API_KEY" not in call(lab, show, front=front, context=context)["data"]["env"]

@@ -3,10 +3,13 @@ import socket
 import subprocess
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
+from trio.testing import MockClock
 
 from runnerd.contract import rpc
+from runnerd.server.connection import Connection
 from runnerd.server.lines import Budget, Lines
 from tests.lab import PATIENCE, Wire, data, eventually, open_lab
 
@@ -142,3 +145,24 @@ def test_all_clients_share_one_budget_and_short_lines_still_pass():
     assert not list(Lines(budget).feed(b"x" * 70_000))
     error, short = Lines(budget).feed(b"y" * 5000 + b"\nshort\n")
     assert (error.code, short) == (-32000, b"short")
+
+
+def test_a_client_that_is_busy_with_a_host_skill_is_not_taken_for_stalled():
+    async def main():
+        ours, theirs = socket.socketpair()
+
+        async def dispatch(connection, call):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(connection.send, bytes(2**22))
+                with trio.move_on_after(100):
+                    await connection.host_calls.ask({})
+                waited.append(trio.current_time())
+
+        with theirs:
+            theirs.sendall(b'{"jsonrpc": "2.0", "method": "any"}\n')
+            await Connection(ours, dispatch, Budget()).serve()
+        waited.append(trio.current_time())
+
+    waited = []
+    trio.run(main, clock=MockClock(autojump_threshold=0.001))
+    assert waited == [100, pytest.approx(130, abs=2)]

@@ -2,18 +2,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runnerd import bounded_yaml
 from runnerd.skills import chains
 from runnerd.skills.chains import Step
 from runnerd.skills.front_matter import FrontMatterError
 from tests.strategies import values
 
 SCHEMA = {"properties": {"text": {}}}
+
+
+def filled(step, schema, given, results):
+    return chains.filled(step, schema, given, chains.still_wanted([step], {}, "a", results.get("a")))
+
+
 FIRST = {"skill": "s", "as": "a", "input": {"x": "{text}"}}
 
 
 @pytest.mark.parametrize(
     ("name", "steps", "words"),
     [
+        ("c", [FIRST | {"input": {"x": "${steps.a.data}"}}], "${steps.a.data is not a reference"),
+        ("c", [FIRST | {"input": {"x": "$step.a.data"}}], "$step.a.data is not a reference"),
+        ("c", [FIRST, {"skill": "b", "input": {"x": "$steps.a.data[-1]"}}], "$steps.a.data[-1] is not a reference"),
         ("Chain", [FIRST], "`name`"),
         ("c", [FIRST] * 65, "1 to 64"),
         ("c", [FIRST, FIRST], "step 2 ('a'): an earlier step has that alias"),
@@ -69,15 +79,13 @@ def test_a_reference_must_fit_the_output_schema(schema, path, fits):
 def test_values_are_put_in_once_and_never_evaluated(template, expected):
     schema = {"properties": {"text": {}, "absent": {}, "usual": {"default": 5}}}
     results = {"a": {"data": {"list": [1, 2], "名-字": None}}}
-    assert chains.filled(Step("s", "b", {"x": template}), schema, {"text": "$steps.a.data {text}"}, results) == {
-        "x": expected
-    }
+    assert filled(Step("s", "b", {"x": template}), schema, {"text": "$steps.a.data {text}"}, results) == {"x": expected}
 
 
 @given(values)
 def test_a_lone_reference_keeps_any_value(value):
     step = Step("s", "b", {"x": "{text}", "y": ["$steps.a.data"]})
-    assert chains.filled(step, SCHEMA, {"text": value}, {"a": {"data": value}}) == {"x": value, "y": [value]}
+    assert filled(step, SCHEMA, {"text": value}, {"a": {"data": value}}) == {"x": value, "y": [value]}
 
 
 @given(
@@ -88,7 +96,7 @@ def test_a_lone_reference_keeps_any_value(value):
 def test_what_passes_the_check_is_filled_or_says_why(template):
     try:
         _, step = chains.steps_of("c", [FIRST, {"skill": "b", "input": {"x": template}}], SCHEMA)
-        assert set(chains.filled(step, SCHEMA, {"text": 1}, {"a": {"data": [[1]]}})) == {"x"}
+        assert set(filled(step, SCHEMA, {"text": 1}, {"a": {"data": [[1]]}})) == {"x"}
     except (FrontMatterError, chains.Unfilled) as error:
         said = str(error)
         assert "$steps" in said or "{" in said
@@ -96,4 +104,18 @@ def test_what_passes_the_check_is_filled_or_says_why(template):
 
 def test_references_cannot_multiply_a_value_without_bound():
     with pytest.raises(chains.Unfilled, match="16 MiB"):
-        chains.filled(Step("s", "b", {"x": "{text}" * 20}), SCHEMA, {"text": "x" * 2**20}, {})
+        filled(Step("s", "b", {"x": "{text}" * 20}), SCHEMA, {"text": "x" * 2**20}, {})
+
+
+def test_only_what_later_steps_refer_to_is_kept_and_only_so_much():
+    later = [Step("s", "c", {"x": "$steps.a.data", "y": "$steps.b.data.small"})]
+    kept = {"$steps.a.data": b"1", "$steps.a.data.used": b"2"}
+    envelope = {"data": {"small": 3, "large": "x" * 2**20}}
+    assert chains.still_wanted(later, kept, "b", envelope) == {"$steps.a.data": b"1", "$steps.b.data.small": b"3"}
+    with pytest.raises(chains.Unfilled, match="32 MiB"):
+        chains.still_wanted(later, {"$steps.a.data": bytes(2**25)}, "b", envelope)
+
+
+def test_yaml_leaves_times_and_codes_as_they_are_written():
+    written = "[12:30, 1:02.5, 010, 0, 10, -3, 0.5, 0x10, 1_000]"
+    assert bounded_yaml.load(written) == ["12:30", "1:02.5", "010", 0, 10, -3, 0.5, 16, 1000]

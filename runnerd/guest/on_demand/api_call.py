@@ -44,6 +44,8 @@ def _envelope(request: dict[str, Any], proxy_port: int) -> dict[str, Any]:
         return _failure(f"{host} gave no whole answer: {_quoted(repr(error), request['secrets'])}", "runtime")
 
     status = response.status
+    if content and response.getheader("content-encoding", "identity").lower() != "identity":  # it would hide a secret
+        return _failure(f"{host} answered {status}, compressed although it was asked not to.", "config", status=status)
     if not 200 <= status < 300:
         return _refusal(response, _value(response, content), request["secrets"])
     if len(content) > _MAX_ANSWER:

@@ -39,7 +39,7 @@ def variables_of(api: Api, scheme: Scheme, declared: Sequence[str]) -> list[str]
 
 
 def credentials_for(
-    api: Api, operation: Operation, declared: Sequence[str], values: Mapping[str, str]
+    api: Api, operation: Operation, declared: Sequence[str], values: Mapping[str, str], cure: str
 ) -> list[Credential]:
     """Those of the operation's first choice that has all its values."""
     lacking = []
@@ -50,7 +50,6 @@ def credentials_for(
             return [_credential(scheme, own, ":".join(values[name] for name in own)) for scheme, own in sources]
         lacking += unset
     scheme, own = max(lacking, key=lambda source: bool(source[1]))
-    cure = "Set that in the context's skill_configs, or in the request's env."
     if not own:
         own, cure = [usual_variable(scheme)], f"Declare that in the front matter's `env`. {cure}"
     raise Rejected("missing_config", f"'{operation.name}' needs {' and '.join(own)}, for '{scheme.name}'. {cure}")

@@ -1,7 +1,9 @@
 """From `{operation, params, body}` to the one HTTP request that it means. Pure."""
 
+import glob
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 import msgspec
@@ -16,6 +18,7 @@ from runnerd.skills.api.description import Api, Operation, Parameter
 
 _MAX_PARAMS = 16 * 1024  # escaped, they still fit the head that the proxy takes
 _MAX_FORM = 128 * 1024  # it is escaped in the daemon, a byte at a time
+_PLACEHOLDER = re.compile(r"\{[^{}/]*\}")
 _METHOD_OVERRIDE = "_method"
 
 
@@ -89,16 +92,19 @@ def request_for(api: Api, operation: Operation, checked: Json, credentials: Sequ
 def _refuse_closed(api: Api, operation: Operation, path: str) -> None:
     """`/users/{id}` must not become `/users/export`, nor `/users/7/keys` with a server that decodes `%2F` first."""
     readings = ([unquote(part) for part in path.split("/")], unquote(path).split("/"))
-    own = operation.path.split("/")
+    own = _PLACEHOLDER.sub("\0", operation.path).split("/")
     for method, template in api.closed:
-        for parts in readings:
-            if method != operation.method or template.count("/") + 1 != len(parts):
-                continue
-            other = template.split("/")
-            matches = all("{" in one or one.casefold() == two.casefold() for one, two in zip(other, parts, strict=True))
-            # Of two paths that fit, a server takes the one with fewer placeholders.
-            if matches and (len(other) != len(own) or template.count("{") < operation.path.count("{")):
-                raise Rejected("invalid_input", "Those path parameters lead to an operation that isn't allowed.")
+        # Of two paths that fit, a server takes the narrower one. Where neither is, nobody can tell which it takes.
+        if method == operation.method and any(_fits(one, template) for one in readings) and not _fits(own, template):
+            raise Rejected("invalid_input", "Those path parameters lead to an operation that isn't allowed.")
+
+
+def _fits(parts: list[str], template: str) -> bool:
+    patterns = template.split("/")
+    return len(parts) == len(patterns) and all(
+        fnmatchcase(part.casefold(), "*".join(map(glob.escape, _PLACEHOLDER.split(pattern.casefold()))))
+        for part, pattern in zip(parts, patterns, strict=True)
+    )
 
 
 def _own_pairs(operation: Operation, parameter: Parameter, value: object) -> list[tuple[str, str]]:
