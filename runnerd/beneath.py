@@ -7,6 +7,9 @@ between a check and the open can't lead anywhere.
 import errno
 import os
 import stat
+from collections import deque
+from collections.abc import Container, Iterator
+from itertools import islice
 
 from runnerd.guest import kernel
 
@@ -81,3 +84,20 @@ def has_file(root: int, path: str) -> bool:
         raise_if_exhausted(error)
         return False
     return True
+
+
+def walk(root: int, most: int, skipping: Container[str], longest: int = 4096) -> Iterator[tuple[str, os.stat_result]]:
+    """At most `most` paths, the outer ones first. Follows no link, and enters no path of over `longest` characters."""
+    pending = deque([""])
+    while pending and most:
+        prefix = pending.popleft()
+        try:
+            with held(open_path(root, prefix or ".", FOLDER, links=False)) as fd, os.scandir(fd) as scan:
+                for name in sorted(islice((entry.name for entry in scan if entry.name not in skipping), most)):
+                    most -= 1
+                    path, found = prefix + name, os.lstat(name, dir_fd=fd)
+                    if stat.S_ISDIR(found.st_mode) and len(path) <= longest:
+                        pending.append(path + "/")
+                    yield path, found
+        except OSError as error:
+            raise_if_exhausted(error)

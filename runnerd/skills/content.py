@@ -4,10 +4,6 @@ import hashlib
 import os
 import stat
 import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
 
 import trio
 
@@ -29,9 +25,9 @@ class ContentHashes:
         self._known: dict[int, str] = {}
 
     async def of(self, folder: int) -> str:
-        entries = list(_entries(folder, _ENTRIES_WITHOUT_A_THREAD))
+        entries = _entries(folder, _ENTRIES_WITHOUT_A_THREAD)
         if len(entries) == _ENTRIES_WITHOUT_A_THREAD:
-            entries = await trio.to_thread.run_sync(list, _entries(folder, MAX_ENTRIES + 1))
+            entries = await trio.to_thread.run_sync(_entries, folder, MAX_ENTRIES + 1)
         if known := self._known.get(stamps := hash(tuple(entries))):
             return known
         settled = all(time.time_ns() - ctime > TICK_NS for *_, ctime in entries)
@@ -43,22 +39,9 @@ class ContentHashes:
         return digest
 
 
-def _entries(folder: int, allowance: int) -> Iterator[_Entry]:
-    """The outer ones first. Follows no link."""
-    pending = deque([""])
-    while pending and allowance:
-        prefix = pending.popleft()
-        with (
-            suppress(OSError),
-            beneath.held(beneath.open_path(folder, prefix or ".", beneath.FOLDER, links=False)) as fd,
-            os.scandir(fd) as scan,
-        ):
-            for name in sorted(entry.name for entry in islice((e for e in scan if e.name != ".git"), allowance)):
-                allowance -= 1
-                found = os.lstat(name, dir_fd=fd)
-                if stat.S_ISDIR(found.st_mode):
-                    pending.append(f"{prefix}{name}/")
-                yield prefix + name, found.st_mode, found.st_size, found.st_ino, found.st_ctime_ns
+def _entries(folder: int, most: int) -> list[_Entry]:
+    walk = beneath.walk(folder, most, skipping={".git"})
+    return [(path, found.st_mode, found.st_size, found.st_ino, found.st_ctime_ns) for path, found in walk]
 
 
 def _digest(folder: int, entries: list[_Entry]) -> str:

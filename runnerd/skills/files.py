@@ -1,9 +1,7 @@
 """The files that a skill bundles."""
 
 import os
-from collections import deque
-from contextlib import suppress
-from itertools import islice
+import stat
 
 from runnerd import beneath
 from runnerd.contract.outcome import printable
@@ -17,25 +15,9 @@ _MAX_PATH = 512
 
 def list_files(folder: int) -> list[str]:
     """Regular files, the outer ones first. Bounded, and follows no link."""
-    found: list[str] = []
-    pending, allowance = deque([""]), _MAX_LOOKED_AT
-    while pending and allowance:
-        prefix = pending.popleft()
-        with (
-            suppress(OSError),
-            beneath.held(beneath.open_path(folder, prefix or ".", beneath.FOLDER, links=False)) as fd,
-            os.scandir(fd) as scan,
-        ):
-            for entry in sorted(islice(scan, allowance), key=lambda entry: entry.name):
-                allowance -= 1
-                path = prefix + entry.name
-                if entry.name in NOT_ITS_OWN or len(path) > _MAX_PATH or path != printable(path):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(path + "/")
-                elif entry.is_file(follow_symlinks=False):
-                    found.append(path)
-    return found[:MAX_LISTED]
+    walk = beneath.walk(folder, _MAX_LOOKED_AT, skipping=NOT_ITS_OWN, longest=_MAX_PATH)
+    regular = (path for path, found in walk if stat.S_ISREG(found.st_mode))
+    return [path for path in regular if len(path) <= _MAX_PATH and path == printable(path)][:MAX_LISTED]
 
 
 def scripts(files: list[str]) -> list[str]:

@@ -1,3 +1,4 @@
+import errno
 import os
 
 import pytest
@@ -56,3 +57,13 @@ def test_a_copy_has_the_same_hash_and_nothing_behind_a_link_or_in_a_pipe_is_read
 def test_a_hash_of_less_than_everything_says_so(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(content, limit, 1)
     assert hash_of(write(tmp_path, FILES)).startswith("partial-sha256:")
+
+
+def test_running_out_of_descriptors_is_not_taken_for_an_empty_folder(tmp_path, monkeypatch):
+    def exhausted(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    write(tmp_path, FILES)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Too many"):
+        patch.setattr(os, "scandir", exhausted)
+        hash_of(tmp_path)
