@@ -1,3 +1,4 @@
+import errno
 import os
 import stat
 import zipfile
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from runnerd import testing
 from runnerd.cli.install import folder_name
+from runnerd.cli.main import main
 from runnerd.skills import archives
 from tests.lab import cli, data, write
 
@@ -45,6 +47,22 @@ def test_only_force_replaces_and_a_plain_root_stays_plain(tmp_path):
     assert os.listdir(root / "old") == ["SKILL.md"]
     assert cli("install", source, "--skills", root, "--force").returncode == 0
     assert os.listdir(root) == ["old"] and (root / "old/handler.py").exists()
+
+
+def test_a_replacement_that_fails_halfway_puts_the_old_skill_back(tmp_path, monkeypatch, capsys):
+    root, source = write(tmp_path / "root", {"old/SKILL.md": PAGE}), write(tmp_path / "source", SKILL)
+    rename, errors = os.rename, [OSError(errno.ENOSPC, "No space left on device")]
+
+    def rename_but_once(here, there):
+        if os.path.basename(there) == "old" and os.path.samefile(os.path.dirname(there), root) and errors:
+            raise errors.pop()
+        rename(here, there)
+
+    monkeypatch.setattr(os, "rename", rename_but_once)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # this process is pytest's
+    assert main(["install", str(source), "--skills", str(root), "--force"]) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert [str(path.relative_to(root)) for path in root.rglob("*")] == ["old", "old/SKILL.md"]
 
 
 @pytest.mark.parametrize(
