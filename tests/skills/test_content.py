@@ -1,5 +1,6 @@
 import errno
 import os
+from unittest import mock
 
 import pytest
 import trio
@@ -59,11 +60,8 @@ def test_a_hash_of_less_than_everything_says_so(tmp_path, monkeypatch, limit):
     assert hash_of(write(tmp_path, FILES)).startswith("partial-sha256:")
 
 
-def test_running_out_of_descriptors_is_not_taken_for_an_empty_folder(tmp_path, monkeypatch):
-    def exhausted(_):
-        raise OSError(errno.EMFILE, "Too many open files")
-
+def test_running_out_of_descriptors_is_not_taken_for_an_empty_folder(tmp_path):
+    exhausted = OSError(errno.EMFILE, "Too many open files")
     write(tmp_path, FILES)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="Too many"):
-        patch.setattr(os, "scandir", exhausted)
+    with mock.patch("os.scandir", side_effect=exhausted), pytest.raises(OSError, match="Too many"):
         hash_of(tmp_path)
