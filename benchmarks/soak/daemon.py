@@ -30,12 +30,14 @@ class Daemon:
         self._config, self._log = folder / "config.yaml", folder / "log"
         self._findings = findings
         self._process: subprocess.Popen[bytes] | None = None
+        self._told_to_end = False
         places = {"socket": self.socket, "workspaces": self.workspaces, "state": folder / "state"}
         skills = [Path(__file__).parent / "skills"]
         self._config.write_text(json.dumps({**places, "skills": skills, "cgroups": "never", **config}, default=str))
 
     async def start(self) -> None:
         argv = [sys.executable, "-m", "runnerd", "serve", "--config", self._config]
+        self._told_to_end = False
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stderr=log, preexec_fn=processes.die_with_parent
@@ -45,12 +47,13 @@ class Daemon:
 
     async def watch(self) -> None:
         """Returns if the daemon ends by itself."""
-        while not self._process or self._process.poll() is None:
+        while self._told_to_end or not self._process or self._process.poll() is None:
             await trio.sleep(0.2)
 
     async def end(self, number: signal.Signals) -> None:
         if not (process := self._process):
             return
+        self._told_to_end = True
         process.send_signal(number)
         while process.poll() is None:
             await trio.sleep(0.01)

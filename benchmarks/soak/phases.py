@@ -122,9 +122,9 @@ class Soak:
             while self._drawn < drawn:
                 await trio.sleep(0.05)
             with trio.move_on_after(2):  # for a process that could be left over
-                while not processes.marked(self._marker):
+                while not (marked := processes.marked(self._marker)):
                     await trio.sleep(0.02)
-            self.marked_at_kills.append(len(processes.marked(self._marker)))
+            self.marked_at_kills.append(len(marked))
             await self._end_daemon(signal.SIGKILL)
             stalls.cancel_scope.cancel()
 
