@@ -54,6 +54,7 @@ class Soak:
             max_concurrent=_SLOTS + plan.stalled,
             max_queued=plan.clients * 3 // 2,  # a little too short, so that some runs are told `busy`
             max_memory_mb=2**20,  # the skill uses little of its limit, and a small machine needs as many slots
+            keep_runs_mb=2**20,  # the audit looks up every result, however long the soak
             max_connections=plan.idle + plan.stalled + 4 * plan.clients + 100,
         )
 
