@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import islice
 
 from runnerd.guest import kernel
@@ -86,18 +86,21 @@ def has_file(root: int, path: str) -> bool:
     return True
 
 
-def walk(root: int, most: int, skipping: Container[str], longest: int = 4096) -> Iterator[tuple[str, os.stat_result]]:
-    """At most `most` paths, the outer ones first. Follows no link, and enters no path of over `longest` characters."""
+def walk(
+    root: int, most: int, skipping: Container[str], enters: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """At most `most` paths, the outer ones first. Follows no link. An entry can be used until the next is taken."""
     pending = deque([""])
     while pending and most:
         prefix = pending.popleft()
         try:
             with held(open_path(root, prefix or ".", FOLDER, links=False)) as fd, os.scandir(fd) as scan:
-                for name in sorted(islice((entry.name for entry in scan if entry.name not in skipping), most)):
+                wanted = (entry for entry in scan if entry.name not in skipping)
+                for entry in sorted(islice(wanted, most), key=lambda entry: entry.name):
                     most -= 1
-                    path, found = prefix + name, os.lstat(name, dir_fd=fd)
-                    if stat.S_ISDIR(found.st_mode) and len(path) <= longest:
+                    path = prefix + entry.name
+                    if entry.is_dir(follow_symlinks=False) and enters(path):
                         pending.append(path + "/")
-                    yield path, found
+                    yield path, entry
         except OSError as error:
             raise_if_exhausted(error)

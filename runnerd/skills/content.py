@@ -14,6 +14,7 @@ MAX_ENTRIES = 10_000
 MAX_BYTES = 256 * 2**20
 _ENTRIES_WITHOUT_A_THREAD = 64
 _MAX_REMEMBERED = 20_000
+_UNKNOWN = 0  # in place of a mode
 
 _Entry = tuple[str, int, int, int, int]  # path, mode, size, inode, ctime
 
@@ -40,8 +41,16 @@ class ContentHashes:
 
 
 def _entries(folder: int, most: int) -> list[_Entry]:
-    walk = beneath.walk(folder, most, skipping={".git"})
-    return [(path, found.st_mode, found.st_size, found.st_ino, found.st_ctime_ns) for path, found in walk]
+    return [_stamped(*found) for found in beneath.walk(folder, most, skipping={".git"})]
+
+
+def _stamped(path: str, entry: os.DirEntry[str]) -> _Entry:
+    try:
+        found = entry.stat(follow_symlinks=False)
+    except OSError as error:  # it has just gone, or can't be looked at
+        beneath.raise_if_exhausted(error)
+        return path, _UNKNOWN, 0, 0, 0
+    return path, found.st_mode, found.st_size, found.st_ino, found.st_ctime_ns
 
 
 def _digest(folder: int, entries: list[_Entry]) -> str:
@@ -51,7 +60,7 @@ def _digest(folder: int, entries: list[_Entry]) -> str:
         try:
             if stat.S_ISLNK(mode):
                 whole.update(b"link %b\0%b\0" % (os.fsencode(path), os.readlink(os.fsencode(path), dir_fd=folder)))
-            elif stat.S_ISREG(mode) and size > room:
+            elif mode == _UNKNOWN or (stat.S_ISREG(mode) and size > room):
                 complete = False
             elif stat.S_ISREG(mode):
                 room -= size

@@ -1,7 +1,6 @@
 """The files that a skill bundles."""
 
 import os
-import stat
 
 from runnerd import beneath
 from runnerd.contract.outcome import printable
@@ -15,9 +14,12 @@ _MAX_PATH = 512
 
 def list_files(folder: int) -> list[str]:
     """Regular files, the outer ones first. Bounded, and follows no link."""
-    walk = beneath.walk(folder, _MAX_LOOKED_AT, skipping=NOT_ITS_OWN, longest=_MAX_PATH)
-    regular = (path for path, found in walk if stat.S_ISREG(found.st_mode))
-    return [path for path in regular if len(path) <= _MAX_PATH and path == printable(path)][:MAX_LISTED]
+    walk = beneath.walk(folder, _MAX_LOOKED_AT, skipping=NOT_ITS_OWN, enters=_can_be_shown)
+    return [path for path, entry in walk if entry.is_file(follow_symlinks=False) and _can_be_shown(path)][:MAX_LISTED]
+
+
+def _can_be_shown(path: str) -> bool:
+    return len(path) <= _MAX_PATH and path == printable(path)
 
 
 def scripts(files: list[str]) -> list[str]:

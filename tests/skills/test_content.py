@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from runnerd import beneath
-from runnerd.skills import content
+from runnerd.skills import content, files
 from tests.lab import write
 
 FILES = {"SKILL.md": "a", "deep/down/b": "b"}
@@ -65,3 +65,28 @@ def test_running_out_of_descriptors_is_not_taken_for_an_empty_folder(tmp_path):
     write(tmp_path, FILES)
     with mock.patch("os.scandir", side_effect=exhausted), pytest.raises(OSError, match="Too many"):
         hash_of(tmp_path)
+
+
+def test_a_file_that_goes_during_the_walk_hides_no_other(tmp_path, monkeypatch):
+    walk = beneath.walk
+
+    def walk_beside_an_editor(*arguments, **options):
+        write(tmp_path, {".a": "", ".b": ""})
+        for found in walk(*arguments, **options):
+            (tmp_path / ".b").unlink(missing_ok=True)
+            yield found
+
+    monkeypatch.setattr(beneath, "walk", walk_beside_an_editor)
+    with beneath.held(os.open(write(tmp_path, FILES), beneath.FOLDER)) as fd:
+        assert set(FILES) <= set(files.list_files(fd))
+    before = hash_of(tmp_path)
+    write(tmp_path, {"deep/down/b": "other"})
+    assert before.startswith("partial-sha256:")
+    assert hash_of(tmp_path) != before
+
+
+def test_a_folder_whose_name_can_not_be_shown_takes_no_room_in_a_listing(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MAX_LOOKED_AT", 8)
+    write(tmp_path, FILES | {f"a\udcff/{n}": "" for n in range(8)})
+    with beneath.held(os.open(tmp_path, beneath.FOLDER)) as fd:
+        assert files.list_files(fd) == list(FILES)
