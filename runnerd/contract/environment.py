@@ -66,7 +66,8 @@ def context_variable(context: Json) -> tuple[str, list[str]]:
 
 def llm_variables(given_context: Json) -> dict[str, str]:
     """Return each scalar of `_llm_conn` as the variable `MYINC_LLM_<KEY>`, and its `models` joined by commas."""
-    connection = member_object(given_context, "_llm_conn")
+    if not (connection := member_object(given_context, "_llm_conn")):
+        return {}
     variables = {f"MYINC_LLM_{key.upper()}": _text(value) for key, value in llm_scalars(connection).items()}
     if models := further_models(connection):
         variables["MYINC_LLM_MODELS"] = ",".join(models)
@@ -97,7 +98,9 @@ def is_placeholder_key(key: str) -> bool:
 def configured(names: Sequence[str], context: Json) -> dict[str, str]:
     """The values that `skill_configs` has for these names, under any letter case. Empty ones count as missing."""
     configs = member_object(context, "skill_configs")
-    folded = {key.upper(): value for key, value in configs.items()} if names else {}
+    if not (names and configs):
+        return {}
+    folded = {key.upper(): value for key, value in configs.items()}
     found = {name: configs.get(name, folded.get(name.upper())) for name in names}
     variables = {name: _text(value) for name, value in found.items() if value is not None and value != ""}
     _check_strings("invalid_context", "skill_configs", [f"{name}={value}" for name, value in variables.items()])
@@ -121,6 +124,8 @@ def check_request(request: RunRequest | SandboxOptions) -> None:
 
 def check_command(args: list[str], env: dict[str, str], plain_env: dict[str, str]) -> None:
     """Refuse arguments and variables that no program could be started with. Never quotes a value."""
+    if not (args or env or plain_env):
+        return
     strings = list(args)
     for param, variables in (("env", env), ("plain_env", plain_env)):
         _check_names(param, variables, MAX_VARIABLES)

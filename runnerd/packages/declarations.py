@@ -135,6 +135,8 @@ def declared_in(files: DeclaringFiles, skill: Skill, scripts: Sequence[str], ext
     for script in scripts:
         if "# /// script" in (head := files.head(script)) and (block := _INLINE.search(files.charge(head))):
             projects[script] = pyproject.parse(re.sub("(?m)^# ?", "", block[1]), script, inline=True)
+    if not (found or projects or manifests or ignored or unreadable or extra):
+        return Packages()
     found += [(line, path) for path, project in projects.items() for line in project.requirements]
     own = npm_manifest.own_packages(files, manifests)
     every_manifest = [*own.manifests.values(), *manifests.values()]  # the skill's versions win over its packages'

@@ -206,7 +206,8 @@ class Pipeline:
     async def _find(self, run: Run, position: CallPosition | None, versions: HeldSkills) -> _Found:
         highest_scope = position.caller.scope if position else None
         skill = await self._preparer.find(run.request, highest_scope, versions)
-        run.resolved = replace(run.resolved, skill=skill.name)
+        if skill.name != run.resolved.skill:  # It was asked for by an alias.
+            run.resolved = replace(run.resolved, skill=skill.name)
         return _Found(skill, _Moment.now(run))
 
     async def _prepare(self, run: Run, skill: Skill, hashes: dict[str, str], position: CallPosition | None) -> Work:

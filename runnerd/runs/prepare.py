@@ -88,8 +88,8 @@ class Preparer:
             request, warnings = with_own_configs(request, skill, entries, shadows=shadows)
         if skill.api:
             skill = await self._with_its_api(skill, request)
-        decision = await decide(request, skill, self._config.profiles, self._workspaces, caller)
-        decision = replace(decision, warnings=(*decision.warnings, *warnings), skill_hash=skill_hash)
+        decision = await decide(request, skill, self._config.profiles, self._workspaces, caller, skill_hash)
+        decision = decision.with_warnings(warnings)
         kind = next(kind for kind in self._kinds if kind.takes(decision))
         with beneath.held(skill.open()) as folder:
             return await kind.prepare(decision, folder, host_skills)

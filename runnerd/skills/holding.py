@@ -12,7 +12,9 @@ _uses: WeakValueDictionary[str, Uses] = WeakValueDictionary()
 
 def uses_in(scope_folder: str) -> Uses:
     """Which folders of a root's scope are in use, by their inode numbers. `runnerd install` deletes none of those."""
-    return _uses.setdefault(scope_folder, Uses(scope_folder, 0o755))
+    if not (uses := _uses.get(scope_folder)):
+        uses = _uses[scope_folder] = Uses(scope_folder, 0o755)
+    return uses
 
 
 class HeldSkills:

@@ -70,6 +70,7 @@ async def decide(
     profiles: Mapping[str, Profile],
     workspaces: Workspaces,
     caller: Caller | None = None,
+    skill_hash: str = "",
 ) -> Decision:
     """Raises Rejected for a request that may not run. `caller` is given for a callee."""
     needs = skill.prerequisites
@@ -118,6 +119,7 @@ async def decide(
         limits=limits,
         launcher="fresh" if "fresh" in (request.launcher, profile.launcher) else "warm",
         warnings=(*input_warnings, *profile_warnings, *limit_warnings, *granted.warnings),
+        skill_hash=skill_hash,
     )
 
 

@@ -153,7 +153,8 @@ class Watch:
 
     def _with_callees(self, reading: Reading) -> Reading:
         """`cpu_sec` binds a job and its callees together."""
-        return replace(reading, cpu_sec=self._tally.note_cpu(reading.cpu_sec))
+        together = self._tally.note_cpu(reading.cpu_sec)
+        return reading if together == reading.cpu_sec else replace(reading, cpu_sec=together)
 
     def _last_reading(self, report: Report) -> Reading:
         if self._sandbox.cgroup:
