@@ -72,6 +72,7 @@ else:
     _NUMBERS |= {"kcmp": 272, "renameat2": 276, "memfd_create": 279}
 _RENAME_EXCHANGE = 2
 _KCMP_VM = 1
+_IOVEC_SIZE = struct.calcsize("PN")
 _ENCODING = sys.getfilesystemencoding()
 
 # How many arguments each call takes.
@@ -89,6 +90,7 @@ _ARGUMENTS = {
     "pidfd_send_signal": 4,
     "pivot_root": 2,
     "prctl": 5,
+    "process_vm_writev": 6,
     "renameat2": 5,
     "setns": 2,
     "umount2": 2,
@@ -188,6 +190,12 @@ def share_memory(one: int, other: int) -> bool:
         return _call("kcmp", one, other, _KCMP_VM, 0, 0) == 0
     except OSError:
         return False
+
+
+def rewrite(iovecs: bytes) -> None:
+    """Overwrite some parts of this process's memory with what they hold already. `iovecs` is a C array."""
+    count = len(iovecs) // _IOVEC_SIZE
+    _call("process_vm_writev", os.getpid(), iovecs, count, iovecs, count, 0)
 
 
 def exchange(one: str, other: str) -> None:

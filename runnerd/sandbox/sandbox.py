@@ -104,12 +104,18 @@ class Sandbox:
         await self.aclose()
 
     async def aclose(self) -> None:
-        with self._ours, self._theirs:
+        try:
             if self._init is not None and not self.is_gone():
                 self.kill()
                 with trio.CancelScope(shield=True):
                     await trio.lowlevel.wait_readable(self._init)
-            self._init = None  # its number is about to be another run's, and this may be called again
+        finally:
+            self.close_descriptors()
+
+    def close_descriptors(self) -> None:
+        """Let go of the sandbox without waiting for its init. This may be called again."""
+        with self._ours, self._theirs:
+            self._init = None  # Its number is about to be another run's.
 
     # Starting
 
@@ -120,13 +126,14 @@ class Sandbox:
         with self._theirs:
             packets.send(launcher_control, {"account": self._account, "own_network": own_network}, self._guests_ends)
 
-    async def await_ready(self, parent_pidfd: int) -> None:
+    async def await_ready(self) -> None:
         """Wait until init reports a confined worker.
 
-        Raise EOFError if no report comes, as when init's parent (bwrap or the template) exits first.
+        Raise EOFError if no report comes. If init's parent (bwrap or the template) exits first, the guest's end of the
+        control socket is closed with it.
         """
-        with trio.move_on_after(START_SEC, shield=True), watching(self.control.fileno(), parent_pidfd) as either:
-            await trio.lowlevel.wait_readable(either)
+        with trio.move_on_after(START_SEC, shield=True):
+            await trio.lowlevel.wait_readable(self.control)
         try:
             answer, fds = packets.receive(self.control)
         except BlockingIOError:

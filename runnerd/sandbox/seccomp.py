@@ -1,6 +1,9 @@
 """The system calls that a skill may make. Any other answers ENOSYS, so calls that a later kernel adds stay out.
 
 Names that an architecture lacks are left out there, so one list serves x86-64 and arm64.
+
+The kernel compiles a filter anew for each process that loads it. So the warm launcher reaches the same rules in two
+steps: a template loads them once with a few calls added, and each worker loads a short filter that refuses those few.
 """
 
 import errno
@@ -9,6 +12,7 @@ import os
 import socket
 import termios
 from contextlib import suppress
+from typing import Any
 
 from runnerd.guest import kernel
 
@@ -67,6 +71,14 @@ UNSUPPORTED = {
         fremovexattr fsetxattr lremovexattr removexattr setxattr lsetxattr""",
 }
 
+# A template and its inits may also make these calls, use prlimit64 on others, and bring a loopback up.
+FOR_TEMPLATES = {
+    "a run's namespaces and mounts": "mount move_mount pivot_root setns umount2 unshare",
+    "telling a child of vfork, whose memory is its parent's": "kcmp",
+    "the rehearsal, and copying the pages that it has found": "memfd_create process_vm_writev",
+}
+_SIOCSIFFLAGS = 0x8914
+
 # CLONE_NEWNS, NEWCGROUP, NEWUTS, NEWIPC, NEWUSER, NEWPID and NEWNET. clone3 keeps its flags where a
 # filter can't read them, so it stays out and libc falls back on clone.
 _NEW_NAMESPACE = 0x7E020000
@@ -101,45 +113,91 @@ class SeccompUnavailable(Exception):
 @functools.cache
 def compile_filter(*, cgroup: bool, architecture: str = "NATIVE") -> bytes:
     """The BPF program. A call through a foreign ABI, whose numbers mean other things, kills the process."""
-    try:
-        import pyseccomp as seccomp
-    except (OSError, RuntimeError) as error:
-        raise SeccompUnavailable(f"{error}. Install libseccomp (apt-get install libseccomp2).") from None
+    return _skills_rules(cgroup, architecture).export()
 
-    rules = seccomp.SyscallFilter(seccomp.ERRNO(errno.ENOSYS))
-    if architecture != "NATIVE" and not rules.exist_arch(getattr(seccomp.Arch, architecture)):
-        rules.add_arch(getattr(seccomp.Arch, architecture))
-        rules.remove_arch(seccomp.Arch.NATIVE)
-    rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
 
-    with suppress(OSError):  # a search tree, which is quicker to load and to run; since libseccomp 2.5
-        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
+@functools.cache
+def compile_in_two_steps(*, cgroup: bool, architecture: str = "NATIVE") -> tuple[bytes, bytes]:
+    """Return a template's program and a worker's. One on top of the other, they do what `compile_filter`'s does."""
+    wide = _skills_rules(cgroup, architecture)
+    narrowing = _Rules(architecture, allows_the_rest=True)
+    added = " ".join(sorted(_names(FOR_TEMPLATES) - _names(_allowed(cgroup))))
+    wide.allow(f"{added} prlimit64")
+    narrowing.refuse(added)
+    narrowing.refuse("prlimit64", narrowing.is_not(0, 0))
+    wide.allow("ioctl", wide.is_int(1, _SIOCSIFFLAGS))
+    narrowing.refuse("ioctl", narrowing.is_int(1, _SIOCSIFFLAGS))
+    return wide.export(), narrowing.export()
 
-    def add(action: int, names: str, *conditions: object) -> None:
-        for name in names.split():
-            if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) != -1:  # -1: newer than this libseccomp
-                rules.add_rule(action, name, *conditions)
 
-    def is_int(position: int, value: int) -> object:
-        return seccomp.Arg(position, seccomp.MASKED_EQ, 0xFFFFFFFF, value)  # the kernel ignores the upper half
+def _allowed(cgroup: bool) -> dict[str, str]:
+    return ALLOWED | (ALLOWED_IN_A_CGROUP if cgroup else {})
 
-    for names in (ALLOWED | (ALLOWED_IN_A_CGROUP if cgroup else {})).values():
-        add(seccomp.ALLOW, names)
+
+def _names(groups: dict[str, str]) -> set[str]:
+    return {name for names in groups.values() for name in names.split()}
+
+
+def _skills_rules(cgroup: bool, architecture: str) -> "_Rules":
+    rules = _Rules(architecture, allows_the_rest=False)
+    for names in _allowed(cgroup).values():
+        rules.allow(names)
     for names in UNSUPPORTED.values():
-        add(seccomp.ERRNO(errno.EOPNOTSUPP), names)
-    add(seccomp.ALLOW, "clone", seccomp.Arg(0, seccomp.MASKED_EQ, _NEW_NAMESPACE, 0))
-    add(seccomp.ALLOW, "prlimit64", is_int(0, 0))  # Only on itself: lowering init's limits could stop its report.
+        rules.refuse(names, error=errno.EOPNOTSUPP)
+    rules.allow("clone", rules.has_bits(0, _NEW_NAMESPACE, 0))
+    rules.allow("prlimit64", rules.is_int(0, 0))  # Only on itself: lowering init's limits could stop its report.
     # Init enforces the limits, so nothing may slow it down. A pid other than 1 is 0, or has one of the higher bits.
     for mask, value in [(0xFFFFFFFF, 0), *((1 << bit, 1 << bit) for bit in range(1, _PID_BITS))]:
-        add(seccomp.ALLOW, _SCHEDULING, seccomp.Arg(0, seccomp.MASKED_EQ, mask, value))
-        add(seccomp.ALLOW, "setpriority", is_int(0, os.PRIO_PROCESS), seccomp.Arg(1, seccomp.MASKED_EQ, mask, value))
+        rules.allow(_SCHEDULING, rules.has_bits(0, mask, value))
+        rules.allow("setpriority", rules.is_int(0, os.PRIO_PROCESS), rules.has_bits(1, mask, value))
     for family in _FAMILIES:
-        add(seccomp.ALLOW, "socket socketpair", is_int(0, family))
-    add(seccomp.ALLOW, "socket", is_int(0, socket.AF_NETLINK), is_int(2, socket.NETLINK_ROUTE))  # getaddrinfo
+        rules.allow("socket socketpair", rules.is_int(0, family))
+    rules.allow("socket", rules.is_int(0, socket.AF_NETLINK), rules.is_int(2, socket.NETLINK_ROUTE))  # getaddrinfo
     for request in (*(getattr(termios, name) for name in _IOCTLS.split()), *_NUMBERED_IOCTLS.values()):
-        add(seccomp.ALLOW, "ioctl", is_int(1, request))
+        rules.allow("ioctl", rules.is_int(1, request))
+    return rules
 
-    with open(kernel.memfd_create("seccomp"), "w+b") as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read()
+
+class _Rules:
+    """One filter, as libseccomp gathers it. A rule names calls, and holds where all of its conditions do."""
+
+    def __init__(self, architecture: str, *, allows_the_rest: bool) -> None:
+        try:
+            import pyseccomp as seccomp
+        except (OSError, RuntimeError) as error:
+            raise SeccompUnavailable(f"{error}. Install libseccomp (apt-get install libseccomp2).") from None
+
+        self._seccomp: Any = seccomp
+        self._filter = seccomp.SyscallFilter(seccomp.ALLOW if allows_the_rest else seccomp.ERRNO(errno.ENOSYS))
+        if architecture != "NATIVE" and not self._filter.exist_arch(getattr(seccomp.Arch, architecture)):
+            self._filter.add_arch(getattr(seccomp.Arch, architecture))
+            self._filter.remove_arch(seccomp.Arch.NATIVE)
+        self._filter.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
+        with suppress(OSError):  # a search tree, which is quicker to load and to run; since libseccomp 2.5
+            self._filter.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)
+
+    def allow(self, names: str, *conditions: object) -> None:
+        self._add(self._seccomp.ALLOW, names, conditions)
+
+    def refuse(self, names: str, *conditions: object, error: int = errno.ENOSYS) -> None:
+        self._add(self._seccomp.ERRNO(error), names, conditions)
+
+    def has_bits(self, position: int, mask: int, value: int) -> object:
+        return self._seccomp.Arg(position, self._seccomp.MASKED_EQ, mask, value)
+
+    def is_int(self, position: int, value: int) -> object:
+        return self.has_bits(position, 0xFFFFFFFF, value)  # the kernel ignores the upper half
+
+    def is_not(self, position: int, value: int) -> object:
+        return self._seccomp.Arg(position, self._seccomp.NE, value)
+
+    def export(self) -> bytes:
+        with open(kernel.memfd_create("seccomp"), "w+b") as file:
+            self._filter.export_bpf(file)
+            file.seek(0)
+            return file.read()
+
+    def _add(self, action: int, names: str, conditions: tuple[object, ...]) -> None:
+        for name in names.split():
+            if self._seccomp.resolve_syscall(self._seccomp.Arch.NATIVE, name) != -1:  # -1: newer than this libseccomp
+                self._filter.add_rule(action, name, *conditions)

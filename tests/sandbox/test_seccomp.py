@@ -2,6 +2,7 @@
 
 import errno
 import platform
+import random
 import socket
 import struct
 import termios
@@ -14,7 +15,7 @@ from tests.lab import DELEGATE, data, ending
 
 DENIED = """unshare setns clone3 mount umount2 pivot_root chroot open_tree move_mount fsopen ptrace process_vm_readv
     pidfd_getfd bpf perf_event_open keyctl add_key request_key io_uring_setup io_setup userfaultfd init_module
-    kexec_load open_by_handle_at personality syslog vmsplice""".split()  # noqa: SIM905
+    kexec_load open_by_handle_at personality syslog vmsplice kcmp process_vm_writev""".split()  # noqa: SIM905
 CALL = """
     libc = ctypes.CDLL(None, use_errno=True)
     def call(*words):
@@ -43,6 +44,8 @@ def test_some_calls_are_allowed_for_some_arguments_only(jail):
         "typing into a terminal": [number("ioctl"), -1, termios.TIOCSTI, 0],
         "the same, with high bits": [number("ioctl"), -1, termios.TIOCSTI | 1 << 32, 0],
         "the console": [number("ioctl"), -1, termios.TIOCLINUX, 0],
+        "a network's flags": [number("ioctl"), -1, 0x8914, 0],
+        "init's limits": [number("prlimit64"), 1, -1, 0, 0],
         "vsock": [number("socket"), socket.AF_VSOCK, -1, 0],
         "netfilter": [number("socket"), socket.AF_NETLINK, -1, 12],
     }
@@ -77,8 +80,26 @@ def test_the_filter_for_each_architecture(name):
     assert {verdict(call) for call in DENIED} == {verdict("clone", 0x10000000)} == {pyseccomp.ERRNO(errno.ENOSYS)}
 
 
+@pytest.mark.parametrize("cgroup", [False, True])
+@pytest.mark.parametrize("name", ["X86_64", "AARCH64"])
+def test_the_two_steps_decide_as_the_one_filter_does(name, cgroup):
+    architecture, chance = getattr(pyseccomp.Arch, name), random.Random(1)
+    whole = seccomp.compile_filter(cgroup=cgroup, architecture=name)
+    wide, narrowing = seccomp.compile_in_two_steps(cgroup=cgroup, architecture=name)
+    words = [0, 1, 2, 16, 0x8914, 0x8914 | 1 << 32, 0x10000000, termios.TIOCSTI, termios.FIONREAD, 2**32 - 1]
+    with_conditions = [number(call, architecture) for call in ("clone", "ioctl", "prlimit64", "setpriority", "socket")]
+    for call in [*range(512), 0x40000000 | 39, *with_conditions * 60]:
+        asked = (architecture, call, *chance.choices(words, k=3))
+        refusals = [
+            verdict for verdict in (decide(narrowing, *asked), decide(wide, *asked)) if verdict != pyseccomp.ALLOW
+        ]
+        assert [*refusals, pyseccomp.ALLOW][0] == decide(whole, *asked), asked
+
+
 def test_every_name_in_the_list_is_a_system_call():
-    names = " ".join((seccomp.ALLOWED | seccomp.ALLOWED_IN_A_CGROUP | seccomp.UNSUPPORTED).values()).split()
+    names = " ".join(
+        (seccomp.ALLOWED | seccomp.ALLOWED_IN_A_CGROUP | seccomp.UNSUPPORTED | seccomp.FOR_TEMPLATES).values()
+    ).split()
     assert {name for name in names if number(name) == -1} <= {"fchmodat2", "futex_waitv"}  # newer than some libseccomps
 
 

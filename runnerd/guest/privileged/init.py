@@ -53,6 +53,10 @@ class Setup(worker.Setup):
     def separate(self) -> None:
         """Enter the run's own namespaces. Init calls this before it forks the worker."""
 
+    def fork_worker(self) -> int:
+        """Return the worker's pid, and 0 in the worker."""
+        return kernel.fork()
+
     def build_root(self) -> None:
         """Make the mounts that every run has. Init calls this before it reports that it is ready."""
 
@@ -146,7 +150,7 @@ def _start_worker(account: list[int] | None, fds: list[int], setup: Setup) -> tu
         os.write(cgroup_procs, b"0")
     setup.separate()
     to_worker, to_init = packets.pair()
-    pid = kernel.fork()
+    pid = setup.fork_worker()
     if pid == 0:
         worker.main(account, to_init, fds[1:4], setup)
     to_init.close()

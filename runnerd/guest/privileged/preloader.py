@@ -3,7 +3,7 @@
 It starts with the flags and variables of a script's own interpreter, and with no package on its path. It imports
 packages only once it has no capability on the host, and sees only those that the operator trusts.
 
-    daemon:   {steps, account, modules, masked}
+    daemon:   {steps, account, filters, modules, masked}
     template: {memory, failed}   The imports are done. From here on it is a template like any other.
 """
 
@@ -61,6 +61,7 @@ def main(control_fd: int) -> NoReturn:
         rehearse(hidden)
     setup = _Setup(order["steps"], hidden)
     packets.send(control, {"memory": setup.preloaded.private, "failed": failed})
+    template.prepare_to_fork(control, setup, order["filters"])
     template.serve(control, setup)
 
 

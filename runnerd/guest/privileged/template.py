@@ -11,51 +11,74 @@ import _signal  # type: ignore[import-not-found]  # see packets.py
 import gc
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from .. import kernel, layout, packets
 from ..runtime import handler
-from . import init, network
+from . import init, network, pages, rehearsal
 
 _OWN_NAMESPACES = (
     kernel.CLONE_NEWNS | kernel.CLONE_NEWNET | kernel.CLONE_NEWIPC | kernel.CLONE_NEWUTS | kernel.CLONE_NEWCGROUP
 )
 _NOSUID_NODEV = kernel.MS_NOSUID | kernel.MS_NODEV
 
+_Made = TypeVar("_Made")
+
 
 def main(control_fd: int) -> NoReturn:
     control = packets.Socket(fileno=control_fd)
-    setup = Setup(packets.receive(control)[0]["steps"])
+    order = packets.receive(control)[0]
+    setup = Setup(order["steps"])
     handler.warm_up()
+    prepare_to_fork(control, setup, order["filters"])
+    pages.fill_gaps()
+    with suppress(OSError, EOFError):  # Sandboxes are only slower for it. If they fail too, they will say why.
+        setup.init_pages, setup.worker_pages = rehearsal.copied_pages(partial(_fork_init, setup, order["account"]))
     serve(control, setup)
 
 
-def serve(control: packets.Socket, setup: Setup) -> NoReturn:
-    """Fork one init for each packet on the control socket, until the daemon closes it."""
-    own_pid_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
-    setup.inherited = (control.fileno(), own_pid_namespace)
+def prepare_to_fork(control: packets.Socket, setup: Setup, filters: tuple[bytes, bytes]) -> None:
+    """`filters` are the template's own seccomp filter, and the one with which each worker narrows that."""
+    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+    kernel.seccomp(filters[0])
+    setup.seccomp = filters[1]  # Only now, since it confines nothing by itself.
+    setup.pid_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    setup.inherited = (control.fileno(), setup.pid_namespace)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps; the daemon watches each init by pidfd
     os.umask(0o022)
     os.environ.clear()
     gc.collect()
     gc.freeze()  # a child's collector then doesn't write to, and so copy, the pages that it shares
+
+
+def serve(control: packets.Socket, setup: Setup) -> NoReturn:
+    """Fork one init for each packet on the control socket, until the daemon closes it."""
     with suppress(EOFError):
         while True:
             try:
                 greeting, fds = packets.receive(control)
             except OSError:  # It is out of descriptors. The daemon sees this sandbox's sockets close.
                 continue
-            try:
-                kernel.unshare(kernel.CLONE_NEWPID)
-                if kernel.fork() == 0:
-                    init.serve(greeting["account"], fds, setup)
-            except OSError as error:  # Only this sandbox fails. If the template ended, so would every run on it.
-                _refuse(fds[0], error)
-            kernel.setns(own_pid_namespace, kernel.CLONE_NEWPID)
-            for fd in fds:
-                os.close(fd)
+            _fork_init(setup, greeting["account"], fds)
     os._exit(0)
+
+
+def _fork_init(setup: Setup, account: list[int] | None, fds: list[int]) -> int:
+    """Hand a sandbox's descriptors to a new init. Return its pid, or 0 if there is none."""
+    pid = 0
+    try:
+        kernel.unshare(kernel.CLONE_NEWPID)
+        if (pid := kernel.fork()) == 0:
+            init.serve(account, fds, setup)
+    except OSError as error:  # Only this sandbox fails. If the template ended, so would every run on it.
+        _refuse(fds[0], error)
+    kernel.setns(setup.pid_namespace, kernel.CLONE_NEWPID)
+    for fd in fds:
+        os.close(fd)
+    return pid
 
 
 def _refuse(sandbox_control_fd: int, error: OSError) -> None:
@@ -73,12 +96,19 @@ class Setup(init.Setup):
         super().__init__()
         self._system_steps = system_steps
         self.inherited: tuple[int, ...] = ()  # the template's own descriptors
+        self.pid_namespace = -1
+        self.init_pages = self.worker_pages = b""  # those that a rehearsal has seen each of them copy
 
     def separate(self) -> None:
         for fd in self.inherited:
             os.close(fd)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         kernel.unshare(_OWN_NAMESPACES)
+
+    def fork_worker(self) -> int:
+        pid = kernel.fork()
+        pages.copy(self.init_pages if pid else self.worker_pages)
+        return pid
 
     def prepare_worker(self) -> None:
         if "random" in sys.modules:  # the one at-fork hook that matters; see kernel.fork
@@ -124,8 +154,8 @@ def _mount(root: str, sources: list[int], kind: str, target: str, detail: Any) -
         _make_mount_point(path, folder=folder)
         kernel.move_mount(sources[index], path)
     elif kind in ("file", "program"):
-        _make_folder(path.rpartition("/")[0])
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444 if kind == "file" else 0o555)
+        mode = 0o444 if kind == "file" else 0o555
+        fd = _create(partial(os.open, flags=os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode=mode), path)
         if isinstance(detail, bytes):
             os.write(fd, detail)
         else:
@@ -133,22 +163,21 @@ def _mount(root: str, sources: list[int], kind: str, target: str, detail: Any) -
                 pass
         os.close(fd)
     elif kind == "link":
-        _make_folder(path.rpartition("/")[0])
-        os.symlink(detail, path)
+        _create(partial(os.symlink, detail), path)
     else:
         assert kind == "read-only"
         kernel.mount(None, path, None, kernel.MS_REMOUNT | kernel.MS_BIND | kernel.MS_RDONLY | _NOSUID_NODEV, None)
 
 
 def _make_mount_point(path: str, *, folder: bool) -> None:
-    if folder:
-        _make_folder(path)
-    elif not os.access(path, os.F_OK):
-        _make_folder(path.rpartition("/")[0])
-        os.mknod(path)
+    with suppress(FileExistsError):  # It lies below an earlier mount.
+        _create(os.mkdir if folder else os.mknod, path)
 
 
-def _make_folder(path: str) -> None:
-    if path and not os.access(path, os.F_OK):
-        _make_folder(path.rpartition("/")[0])
-        os.mkdir(path)
+def _create(create: Callable[[str], _Made], path: str) -> _Made:
+    """Make a file of any kind. The folders above it are made only if that fails, since most are there already."""
+    try:
+        return create(path)
+    except FileNotFoundError:
+        _create(os.mkdir, path.rpartition("/")[0])
+        return create(path)

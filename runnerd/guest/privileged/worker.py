@@ -20,7 +20,7 @@ class Setup:
 
     def __init__(self) -> None:
         with open(layout.SECCOMP, "rb", buffering=0) as program:
-            self.seccomp = program.read()
+            self.seccomp = program.read()  # A template, whose own filter is inherited, puts a shorter one here.
 
     def prepare_worker(self) -> None:
         """Get ready for a job. The worker calls this once it is confined."""

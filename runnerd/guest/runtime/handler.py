@@ -58,6 +58,8 @@ def main(job: dict[str, Any], sock: packets.Socket) -> NoReturn:
 def warm_up() -> None:
     """Do in the template what each run would otherwise do first, and make the event loop that the runs inherit."""
     importlib.import_module("concurrent.futures.thread")
+    # A lookup that replaces an entry of this cache writes to the name that was there, on some page that no run needs.
+    vars(sys).get("_clear_internal_caches", sys._clear_type_cache)()
     for _ in range(_REHEARSALS):
         _rehearse()
 

@@ -20,10 +20,9 @@ from runnerd.config.settings import Settings
 from runnerd.contract.messages import TemplateStatus
 from runnerd.guest import layout, packets
 from runnerd.sandbox.confinement import Confinement
-from runnerd.sandbox.launch import steps
 from runnerd.sandbox.launch.bwrap import Bwrap
 from runnerd.sandbox.launch.eviction import Room, Standing, to_evict
-from runnerd.sandbox.launch.template import Template, bwrap_options
+from runnerd.sandbox.launch.template import Template, bwrap_options, first_order
 from runnerd.sandbox.mounts import Bind, File, Mask, RunMount, Tmpfs
 from runnerd.sandbox.plan import LaunchPlan, Preload
 from runnerd.sandbox.sandbox import Unavailable
@@ -185,9 +184,7 @@ class PackageTemplates:
         # Packages try these at import. Without /dev/shm, joblib would settle on one process for good.
         mounts: list[RunMount] = [Tmpfs(folder, _SCRATCH_BYTES) for folder in ("/tmp", "/dev/shm", HOME)]
         mounts += [mount for mount in plan.mounts if isinstance(mount, File) and mount.target.startswith("/sys/")]
-        order: dict[str, object] = {
-            "steps": steps.for_system(system),
-            "account": self._confinement.account,
+        order = first_order(system, self._confinement) | {
             "modules": preload.modules,
             "masked": [mount.target for mount in plan.mounts if isinstance(mount, Mask)],
         }

@@ -15,9 +15,12 @@ import trio
 
 from runnerd.child import Child
 from runnerd.guest import layout
+from runnerd.sandbox import seccomp
 from runnerd.sandbox.confinement import Confinement
+from runnerd.sandbox.launch import steps
 from runnerd.sandbox.launch.bwrap import start_failure
 from runnerd.sandbox.sandbox import Sandbox, Unavailable
+from runnerd.sandbox.system import System
 from runnerd.sharing.pool import Pool
 
 log = structlog.get_logger()
@@ -52,6 +55,12 @@ def bwrap_options(confinement: Confinement) -> list[str]:
     return options if confinement.account else options + _AS_USER
 
 
+def first_order(system: System, confinement: Confinement) -> dict[str, object]:
+    """Return what every template is sent when it starts."""
+    filters = seccomp.compile_in_two_steps(cgroup=bool(confinement.cgroups))
+    return {"steps": steps.for_system(system), "account": confinement.account, "filters": filters}
+
+
 class Template:
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
@@ -74,11 +83,17 @@ class Template:
         finally:
             self.active_runs -= 1
             self._last_used = trio.current_time()
-            if sandbox and sandbox.report().exit_code is not None:
-                # Only init is left, and it is exiting. The result needn't wait while the kernel frees its namespaces.
-                self._nursery.start_soon(sandbox.aclose)
-            elif sandbox:
-                await sandbox.aclose()
+            if sandbox:
+                await self._close(sandbox)
+
+    async def _close(self, sandbox: Sandbox) -> None:
+        """After its report only init is left, and it is exiting. The result needn't wait for that."""
+        if sandbox.report().exit_code is None:
+            await sandbox.aclose()
+        elif sandbox.cgroup:  # That can be removed only once it is empty.
+            self._nursery.start_soon(sandbox.aclose)
+        else:
+            sandbox.close_descriptors()
 
     async def _take_spare(self) -> Sandbox:
         """Return a spare that is still alive, waiting if none is ready. Raise Unavailable if no more will come."""
@@ -106,7 +121,7 @@ class Template:
             try:
                 async with started as (process, control), trio.open_nursery() as nursery:
                     for _ in range(SPARES):
-                        nursery.start_soon(self._fork_ahead, process, control, confinement)
+                        nursery.start_soon(self._fork_ahead, control, confinement)
                     nursery.start_soon(self._expire, idle_sec, nursery.cancel_scope)
                     await trio.lowlevel.wait_readable(process.pidfd)
                     self.retired = True
@@ -120,7 +135,7 @@ class Template:
             finally:
                 self.retired = True
 
-    async def _fork_ahead(self, process: Child, control: socket.socket, confinement: Confinement) -> None:
+    async def _fork_ahead(self, control: socket.socket, confinement: Confinement) -> None:
         """Keep one spare ready: fork it, wait until a run takes it, and fork the next."""
         failures = 0
         while True:
@@ -128,7 +143,7 @@ class Template:
             try:
                 spare = Sandbox(confinement)
                 spare.send_guest_ends(control)
-                await spare.await_ready(process.pidfd)
+                await spare.await_ready()
                 failures = 0
                 await self._send_spare.send(spare)
                 spare = None

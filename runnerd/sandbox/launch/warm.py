@@ -23,7 +23,7 @@ from runnerd.sandbox.launch import steps
 from runnerd.sandbox.launch.bwrap import Bwrap
 from runnerd.sandbox.launch.mounter import Mounter
 from runnerd.sandbox.launch.package_templates import PackageTemplates
-from runnerd.sandbox.launch.template import Template, bwrap_options
+from runnerd.sandbox.launch.template import Template, bwrap_options, first_order
 from runnerd.sandbox.plan import LaunchPlan
 from runnerd.sandbox.sandbox import Sandbox
 from runnerd.sandbox.system import System
@@ -71,5 +71,5 @@ class WarmLauncher:
     async def _start(self, system: System) -> AsyncIterator[tuple[Child, socket.socket]]:
         async with self._bwrap.start(system, [], bwrap_options(self._confinement), "template") as (process, control):
             with suppress(ConnectionError):
-                packets.send(control, {"steps": steps.for_system(system)})
+                packets.send(control, first_order(system, self._confinement))
             yield process, control
