@@ -23,7 +23,7 @@ from ..preloading import certificates, recording, relayed, suitability
 from ..preloading.hidden import HiddenPackages
 from ..preloading.script import Script, rehearse
 from ..runtime import handler
-from . import command, init, privileges, template, watchdog, worker
+from . import command, init, pages, privileges, template, watchdog, worker
 from .interpreters import Interpreters
 
 _REHEARSALS = 10  # Python specialises a function's bytecode once it has been called 8 times
@@ -59,6 +59,8 @@ def main(control_fd: int) -> NoReturn:
     hidden = HiddenPackages(packages, variables)
     for _ in range(_REHEARSALS):
         rehearse(hidden)
+    gc.collect()
+    pages.fill_gaps()
     setup = _Setup(order["steps"], hidden)
     packets.send(control, {"memory": setup.preloaded.private, "failed": failed})
     template.prepare_to_fork(control, setup, order["filters"])
