@@ -13,6 +13,7 @@ import ctypes
 import os
 import resource
 import struct
+import sys
 from contextlib import suppress
 
 from .. import kernel
@@ -27,6 +28,10 @@ _POOL_SIZE = 16 * 1024
 _POOL_HEADER = 48
 _MALLOC_SIZES = (4096, 512, 24)  # the largest first, so that few calls fill the wide gaps
 _MAX_BLOCKS = 5000  # that are taken of one size
+
+_MAX_NAMES = 25_000  # more than a template's table has room for
+_NAMES_AT_ONCE = 100
+_FAULTS_OF_A_REBUILD = 30
 
 
 def copy(pages: bytes) -> None:
@@ -54,6 +59,21 @@ def _writable_ranges() -> list[tuple[int, int]]:
     with open("/proc/self/maps", "rb") as maps:
         spans = [words[0].split(b"-") for words in map(bytes.split, maps) if words[1] == b"rw-p"]
     return [(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+def make_room_for_names() -> None:
+    """Have Python rebuild its table of interned names now. If that were nearly full, every child would do it.
+
+    A name takes a place there even after it is gone, and a rebuild shows as many page faults at once.
+    """
+    if sys.version_info[:2] == (3, 12):  # It never frees such a name.
+        return
+    for batch in range(_MAX_NAMES // _NAMES_AT_ONCE):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for number in range(_NAMES_AT_ONCE):
+            sys.intern(f"{batch} {number}")
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before >= _FAULTS_OF_A_REBUILD:
+            return
 
 
 def fill_gaps() -> None:

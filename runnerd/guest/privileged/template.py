@@ -33,6 +33,7 @@ def main(control_fd: int) -> NoReturn:
     order = packets.receive(control)[0]
     setup = Setup(order["steps"])
     handler.warm_up()
+    pages.make_room_for_names()
     prepare_to_fork(control, setup, order["filters"])
     pages.fill_gaps()
     with suppress(OSError, EOFError):  # Sandboxes are only slower for it. If they fail too, they will say why.
