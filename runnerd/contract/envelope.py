@@ -29,6 +29,7 @@ TOO_COMPLEX = failure(
 )
 
 _READ_BY_THE_DAEMON = kept("success", "data", "error", "error_type", "need_param", "step")
+_LENIENT = json.JSONDecoder(parse_constant=lambda _: None)
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
@@ -40,7 +41,7 @@ def read_value(text: bytes) -> Any:
     """Parse JSON as programs really print it: NaN and Infinity are null, and broken characters are replaced."""
     if rpc.is_deeper(text, MAX_DEPTH):
         raise TooDeep(f"it is nested more than {MAX_DEPTH} levels deep")
-    value = json.loads(text.decode("utf-8-sig", "replace"), parse_constant=lambda _: None)
+    value = _LENIENT.decode(text.decode("utf-8-sig", "replace"))
     if _ESCAPED_SURROGATE.search(text):
         return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
     return value

@@ -21,7 +21,6 @@ import os
 import select
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 from .. import packets
 from . import command, lineage, watchdog
@@ -32,12 +31,13 @@ _ENDING_POLL_SEC = 0.01
 _REAPED_AT_ONCE = 256  # so that a stream of orphans can't keep init from its limits
 
 
-class _Child(NamedTuple):
+class _Child:
     """The process of a command that has not been given its job yet."""
 
-    number: int
-    pid: int
-    socket: packets.Socket
+    def __init__(self, number: int, pid: int, socket: packets.Socket) -> None:
+        self.number = number
+        self.pid = pid
+        self.socket = socket
 
 
 class _Command:

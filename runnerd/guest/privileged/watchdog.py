@@ -11,7 +11,7 @@ import resource
 import struct
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import kernel
 from . import hidden_bytes
@@ -26,11 +26,12 @@ _MAX_LOOKS, _MAX_PATH = 64, 160  # so that what `files_in` returns fits a packet
 _TICKS_PER_SEC = os.sysconf("SC_CLK_TCK")
 
 
-class Preloaded(NamedTuple):
+class Preloaded:
     """The bytes that a package template has in memory. A run inherits them, and they don't count against it."""
 
-    private: int = 0
-    mapped: int = 0  # of files
+    def __init__(self, private: int = 0, mapped: int = 0) -> None:
+        self.private = private
+        self.mapped = mapped  # of files
 
     @classmethod
     def of_this_process(cls) -> Preloaded:

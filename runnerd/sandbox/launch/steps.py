@@ -42,27 +42,33 @@ def for_run(mounts: Sequence[RunMount]) -> tuple[list[Step], list[Bind], list[Fi
 
     A step refers to a descriptor by its position: first come the binds' detached mounts, then the files' contents.
     """
-    binds = [mount for mount in mounts if isinstance(mount, Bind)]
-    files = [mount for mount in mounts if isinstance(mount, File) and not _fits_inline(mount)]
-    position = {target: n for n, target in enumerate([bind.target for bind in binds] + [file.target for file in files])}
+    outer_first = sorted(mounts, key=lambda mount: mount.target.count("/"))
+    binds = [mount for mount in outer_first if isinstance(mount, Bind)]
+    files: list[File] = []
     steps: list[Step] = []
-    for mount in sorted(mounts, key=lambda mount: mount.target.count("/")):
-        match mount:
-            case Bind(target, fd=fd):
-                assert fd is not None
-                steps.append(("attach", target, (position[target], stat.S_ISDIR(os.fstat(fd).st_mode))))
-            case Link(target, leads_to):
-                steps.append(("link", target, leads_to))
-            case File(target, content):
-                steps.append(("file", target, position.get(target, content)))
-            case Tmpfs(target, size) if target in _MADE_AHEAD:
-                steps.append(("resize", target, size))
-            case Tmpfs(target, size):
-                steps.append(("new", target, ("tmpfs", f"mode=1777,size={size}")))
-            case Mask(target):
-                steps.append(("new", target, ("tmpfs", "mode=755")))
-    steps += [("read-only", mount.target, None) for mount in mounts if isinstance(mount, Mask)]
-    return [*steps, ("read-only", "/", None)], binds, files
+    last_steps: list[Step] = []
+    attached = 0
+    for mount in outer_first:
+        target = mount.target
+        if isinstance(mount, Bind):
+            assert mount.fd is not None
+            steps.append(("attach", target, (attached, stat.S_ISDIR(os.fstat(mount.fd).st_mode))))
+            attached += 1
+        elif isinstance(mount, Link):
+            steps.append(("link", target, mount.leads_to))
+        elif isinstance(mount, File) and _fits_inline(mount):
+            steps.append(("file", target, mount.content))
+        elif isinstance(mount, File):
+            steps.append(("file", target, len(binds) + len(files)))
+            files.append(mount)
+        elif isinstance(mount, Mask):
+            steps.append(("new", target, ("tmpfs", "mode=755")))
+            last_steps.append(("read-only", target, None))
+        elif target in _MADE_AHEAD:
+            steps.append(("resize", target, mount.size))
+        else:
+            steps.append(("new", target, ("tmpfs", f"mode=1777,size={mount.size}")))
+    return [*steps, *last_steps, ("read-only", "/", None)], binds, files
 
 
 def for_python_relay(system: System) -> list[Step]:
