@@ -21,8 +21,10 @@ def with_program(names: Iterable[str], own: Profile, profiles: Iterable[Profile]
     return ""
 
 
-def with_larger_profile(outcome: Outcome, stderr: str, limits: Limits, profiles: Iterable[Profile]) -> Outcome:
-    """Add the next larger profile to the error of a run that was short of memory or of threads."""
+def with_larger_profile(
+    outcome: Outcome, stderr: str, limits: Limits, own: Profile, profiles: Iterable[Profile]
+) -> Outcome:
+    """Add a profile that gives more to the error of a run that was short of memory or of threads."""
     if outcome.reason in ("memory", "pids"):
         key, cause = "memory_mb" if outcome.reason == "memory" else "pids", ""
     elif outcome.reason in ("wall", "signal") and refusals.of_a_process(stderr[-_LOOKED_AT:]):
@@ -32,7 +34,9 @@ def with_larger_profile(outcome: Outcome, stderr: str, limits: Limits, profiles:
         return outcome
     larger = [one for one in profiles if getattr(one.limits, key) > getattr(limits, key)]
     advice = cause
-    if profile := min(larger, key=lambda one: getattr(one.limits, key), default=None):
+    if own in larger:  # Another profile wouldn't lift the lower limit.
+        advice += f"Its profile `{own.name}` gives {key} {getattr(own.limits, key)}, but a lower limit was set."
+    elif profile := min(larger, key=lambda one: getattr(one.limits, key), default=None):
         advice += f"The profile `{profile.name}` gives {key} {getattr(profile.limits, key)}. {_who_chooses(profile)}"
     return Outcome(outcome.reason, outcome.envelope | {"error": f"{outcome.envelope['error']}\n{advice}".strip()})
 

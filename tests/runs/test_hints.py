@@ -95,6 +95,11 @@ def test_a_run_that_is_short_of_memory_or_threads_is_told_of_the_next_profile(la
     assert "`heavy` gives pids 512" in lab.shell(hangs, limits={"wall_sec": 2}).envelope["error"]
 
 
+def test_a_run_with_a_lowered_limit_is_told_of_its_own_profile_and_no_other(lab):
+    error = lab.python("return len(bytes(2**40))", limits={"memory_mb": 64}).envelope["error"]
+    assert error.endswith("Its profile `default` gives memory_mb 512, but a lower limit was set.")
+
+
 @pytest.mark.parametrize(
     ("source", "lost"),
     [

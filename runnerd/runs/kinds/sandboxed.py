@@ -119,7 +119,8 @@ class SandboxedWork:
         if outcome.reason is None:
             return finished
         profiles = self.sandboxing.config.profiles.values()
-        outcome = other_profiles.with_larger_profile(outcome, output.stderr, self.decision.limits, profiles)
+        limits, own = self.decision.limits, self.decision.profile
+        outcome = other_profiles.with_larger_profile(outcome, output.stderr, limits, own, profiles)
         streams, imported = [output.stdout, output.stderr], self.imported
         if self.decision.skill.members:
             outcome = supply.with_other_python(outcome, streams, self.wishes)
