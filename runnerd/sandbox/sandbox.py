@@ -60,7 +60,7 @@ class Launcher(Protocol):
     name: LauncherName
 
     def launch(self, plan: LaunchPlan) -> AbstractAsyncContextManager["Sandbox"]:
-        """Yield a sandbox in which the job has begun. Leaving the block ends every process in it."""
+        """Yield a sandbox in which the job has begun. Leaving the block ends all of the job's processes."""
 
 
 class Sandbox:
@@ -126,14 +126,14 @@ class Sandbox:
         with self._theirs:
             packets.send(launcher_control, {"account": self._account, "own_network": own_network}, self._guests_ends)
 
-    async def await_ready(self) -> None:
+    async def await_ready(self, parent_pidfd: int) -> None:
         """Wait until init reports a confined worker.
 
-        Raise EOFError if no report comes. If init's parent (bwrap or the template) exits first, the guest's end of the
-        control socket is closed with it.
+        Raise EOFError if no report comes, as when init's parent (bwrap or the template) exits first. The socket alone
+        wouldn't tell: a bwrap that dies can leave a blocked child, which holds the guest's end.
         """
-        with trio.move_on_after(START_SEC, shield=True):
-            await trio.lowlevel.wait_readable(self.control)
+        with trio.move_on_after(START_SEC, shield=True), watching(self.control.fileno(), parent_pidfd) as either:
+            await trio.lowlevel.wait_readable(either)
         try:
             answer, fds = packets.receive(self.control)
         except BlockingIOError:

@@ -118,7 +118,10 @@ def compile_filter(*, cgroup: bool, architecture: str = "NATIVE") -> bytes:
 
 @functools.cache
 def compile_in_two_steps(*, cgroup: bool, architecture: str = "NATIVE") -> tuple[bytes, bytes]:
-    """Return a template's program and a worker's. One on top of the other, they do what `compile_filter`'s does."""
+    """Return a template's program and a worker's. One on top of the other, they do what `compile_filter`'s does.
+
+    They are stricter in one thing only: the pid of `prlimit64` must be 0 in all of its 64 bits.
+    """
     wide = _skills_rules(cgroup, architecture)
     narrowing = _Rules(architecture, allows_the_rest=True)
     added = " ".join(sorted(_names(FOR_TEMPLATES) - _names(_allowed(cgroup))))

@@ -21,8 +21,8 @@ def lab():
         yield opened
 
 
-def test_it_allows_all_that_a_skill_may_call():
-    groups = seccomp.ALLOWED | seccomp.ALLOWED_IN_A_CGROUP
+def test_it_allows_all_that_a_skill_or_a_template_may_call():
+    groups = seccomp.ALLOWED | seccomp.ALLOWED_IN_A_CGROUP | seccomp.FOR_TEMPLATES
     assert {name for names in groups.values() for name in names.split()} <= ALLOWED
 
 

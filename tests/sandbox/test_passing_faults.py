@@ -2,12 +2,17 @@
 
 import resource
 import shutil
+import subprocess
 from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
+import trio
 
-from runnerd import DaemonUnavailable, RpcError
+from runnerd import DaemonUnavailable, RpcError, beneath
+from runnerd.guest import kernel
+from runnerd.sandbox.confinement import Confinement
+from runnerd.sandbox.sandbox import Sandbox
 from tests.gated import Gate, logged
 from tests.lab import data, ending, eventually, finished, open_lab, write
 from tests.processes import children_of
@@ -87,6 +92,15 @@ def test_a_sandbox_that_is_killed_while_it_starts_may_be_tried_again(tmp_path):
         assert ending(result) == ("rejected", "sandbox_unavailable")
         assert result.envelope["non_retriable"] is False
         assert data(lab.using("fresh").python("return 1")) == 1
+
+
+async def test_a_start_is_given_up_when_bwrap_exits_though_its_child_holds_the_socket(mock_clock):
+    mock_clock.autojump_threshold = 1
+    with subprocess.Popen(["true"]) as bwrap, beneath.held(kernel.pidfd_open(bwrap.pid)) as pidfd:
+        async with Sandbox(Confinement(None, None, None, "", 1)) as sandbox:  # It still has the guest's ends.
+            with pytest.raises(EOFError):
+                await sandbox.await_ready(pidfd)
+    assert trio.current_time() == 0
 
 
 @pytest.mark.parametrize("mount", ["current", "current/inner"])

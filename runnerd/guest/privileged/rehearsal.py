@@ -7,16 +7,15 @@ the template learns says nothing about any tenant.
 
 from __future__ import annotations
 
-import _socket
 import json
 import os
 from collections.abc import Callable
-from typing import Any
 
 from .. import kernel, layout, packets
 from . import pages
 
-ForkInit = Callable[[list[int]], int]  # takes the descriptors of a sandbox, closes them, and returns init's pid
+# It takes the descriptors of a sandbox, and those that init must close. It closes the first, and returns init's pid.
+ForkInit = Callable[[list[int], list[int]], int]
 
 _HANDLER = "/.runnerd/handler.py"
 _SECONDS = 5  # after which init ends the sandbox, and nothing is learnt
@@ -63,7 +62,8 @@ def copied_pages(fork_init: ForkInit) -> tuple[bytes, bytes]:
     try:
         if kernel.fork() == 0:
             try:
-                packets.send(theirs, _rehearse(fork_init))
+                ours.close()
+                _rehearse(fork_init, theirs)
             finally:
                 os._exit(0)
         theirs.close()
@@ -75,25 +75,23 @@ def copied_pages(fork_init: ForkInit) -> tuple[bytes, bytes]:
 
 
 def stand_still(exit_code: int) -> None:
-    """The worker calls this in place of exiting. It hands over its pagemap on stdout, and waits until it is killed."""
+    """The worker calls this in place of exiting. It hands over its pagemap on stdout, and waits while that is read."""
     stdout = packets.Socket(fileno=1)
     packets.send(stdout, {}, [os.open("/proc/self/pagemap", os.O_RDONLY)])
     stdout.recv(1)
 
 
-def _rehearse(fork_init: ForkInit) -> dict[str, Any]:
-    """This process exits afterwards, so it closes nothing."""
+def _rehearse(fork_init: ForkInit, template: packets.Socket) -> None:
+    """This process exits afterwards. However it ends, that closes its sockets, and so ends the sandbox."""
     (control, channel, stdout), guests_ends = zip(packets.pair(), packets.pair(), packets.pair())
     stderr, activity = os.open(os.devnull, os.O_WRONLY), os.open(os.devnull, os.O_WRONLY)
-    try:
-        pid = fork_init([*map(packets.Socket.detach, guests_ends), stderr, activity])
-        packets.receive(control)
-        of_init = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)  # After the order, init is out of our reach.
-        job = kernel.memfd_create("job")
-        os.pwrite(job, packets.encode(_JOB), 0)
-        packets.send(channel, {}, [job])
-        packets.send(control, _ORDER)
-        _, (of_worker,) = packets.receive(stdout)
-        return {"init": pages.copied(of_init), "worker": pages.copied(of_worker)}
-    finally:
-        control.shutdown(_socket.SHUT_RDWR)  # Closing would not end init, which has inherited this end too.
+    own = [one.fileno() for one in (template, control, channel, stdout)]
+    pid = fork_init([*map(packets.Socket.detach, guests_ends), stderr, activity], own)
+    packets.receive(control)
+    of_init = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)  # After the order, init is out of our reach.
+    job = kernel.memfd_create("job")
+    os.pwrite(job, packets.encode(_JOB), 0)
+    packets.send(channel, {}, [job])
+    packets.send(control, _ORDER)
+    _, (of_worker,) = packets.receive(stdout)
+    packets.send(template, {"init": pages.copied(of_init), "worker": pages.copied(of_worker)})

@@ -37,7 +37,8 @@ def main(control_fd: int) -> NoReturn:
     prepare_to_fork(control, setup, order["filters"])
     pages.fill_gaps()
     with suppress(OSError, EOFError):  # Sandboxes are only slower for it. If they fail too, they will say why.
-        setup.init_pages, setup.worker_pages = rehearsal.copied_pages(partial(_fork_init, setup, order["account"]))
+        fork_init = partial(_fork_init_for_rehearsal, setup, order["account"])
+        setup.init_pages, setup.worker_pages = rehearsal.copied_pages(fork_init)
     serve(control, setup)
 
 
@@ -80,6 +81,12 @@ def _fork_init(setup: Setup, account: list[int] | None, fds: list[int]) -> int:
     for fd in fds:
         os.close(fd)
     return pid
+
+
+def _fork_init_for_rehearsal(setup: Setup, account: list[int] | None, fds: list[int], to_close: list[int]) -> int:
+    """A child of the template calls this, so the template's own `setup` stays as it is."""
+    setup.inherited += tuple(to_close)
+    return _fork_init(setup, account, fds)
 
 
 def _refuse(sandbox_control_fd: int, error: OSError) -> None:

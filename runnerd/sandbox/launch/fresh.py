@@ -49,7 +49,7 @@ class FreshLauncher:
         ):
             try:
                 sandbox.send_guest_ends(control, own_network=self._own_network)
-                await sandbox.await_ready()
+                await sandbox.await_ready(bwrap.pidfd)
                 sandbox.begin(plan)
             except (EOFError, ConnectionError):
                 raise start_failure(await bwrap.stderr_after_exit(), bwrap.killed_by()) from None

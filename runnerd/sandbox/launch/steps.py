@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runnerd.guest import layout
-from runnerd.sandbox.mounts import Bind, File, Link, Mask, RunMount, Tmpfs
+from runnerd.sandbox.mounts import Bind, File, Link, Mask, RunMount
 from runnerd.sandbox.system import System
 
 Step = tuple[str, str, Any]

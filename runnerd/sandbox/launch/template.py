@@ -121,7 +121,7 @@ class Template:
             try:
                 async with started as (process, control), trio.open_nursery() as nursery:
                     for _ in range(SPARES):
-                        nursery.start_soon(self._fork_ahead, control, confinement)
+                        nursery.start_soon(self._fork_ahead, process, control, confinement)
                     nursery.start_soon(self._expire, idle_sec, nursery.cancel_scope)
                     await trio.lowlevel.wait_readable(process.pidfd)
                     self.retired = True
@@ -135,7 +135,7 @@ class Template:
             finally:
                 self.retired = True
 
-    async def _fork_ahead(self, control: socket.socket, confinement: Confinement) -> None:
+    async def _fork_ahead(self, process: Child, control: socket.socket, confinement: Confinement) -> None:
         """Keep one spare ready: fork it, wait until a run takes it, and fork the next."""
         failures = 0
         while True:
@@ -143,7 +143,7 @@ class Template:
             try:
                 spare = Sandbox(confinement)
                 spare.send_guest_ends(control)
-                await spare.await_ready()
+                await spare.await_ready(process.pidfd)
                 failures = 0
                 await self._send_spare.send(spare)
                 spare = None
