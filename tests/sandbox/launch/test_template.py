@@ -1,6 +1,5 @@
 """What a template does once, so that its sandboxes don't have to."""
 
-import os
 import subprocess
 import sys
 
