@@ -3,6 +3,7 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -62,6 +63,41 @@ def test_pruning_between_the_look_at_a_key_and_its_taking_gives_it_to_no_two_run
     if not is_overtaken:
         stored.enter(quick, "h")
     assert stored.holder_of(old.key)[0] == quick
+
+
+def test_a_node_that_was_paused_after_it_found_a_key_unused_does_not_take_it_from_a_later_attempt(stored):
+    slow = ticket(stored)
+    given_up = stored.enter(ticket(stored), "h")
+    stored.end_unbegun(given_up, End.of(given_up.record, INTERRUPTED))
+    holder = stored.enter(ticket(stored, attempt=1), "h")
+    assert stored.prune(time.time()) == 1
+    with pytest.raises(StoreUnavailable):
+        stored.enter(slow, "h")
+    assert stored.holder_of(slow.key) == (holder, 2)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_however_looks_takings_and_prunes_are_ordered_a_key_has_one_run_at_a_time(stored, seed):
+    chance, key = random.Random(seed), ticket(stored).key
+    paused, running = [], None
+    for _ in range(40):
+        step = chance.choice(["look", "look", "take", "give up", "prune"])
+        if step == "look":
+            holder, attempt = stored.holder_of(key)
+            assert holder == running
+            if not holder:
+                paused.append(ticket(stored, attempt=attempt))
+        elif step == "take" and paused:
+            one = paused.pop(chance.randrange(len(paused)))
+            with suppress(StoreUnavailable):
+                if stored.enter(one, "h") == one:
+                    assert running is None
+                    running = one
+        elif step == "give up" and running:
+            stored.end_unbegun(running, End.of(running.record, INTERRUPTED))
+            running = None
+        elif step == "prune":
+            stored.prune(time.time())
 
 
 def test_the_first_start_and_the_first_end_hold(stored):

@@ -120,13 +120,16 @@ class StoredRuns:
 
     def holder_of(self, key: str) -> tuple[Ticket | None, int]:
         """Return the run that has a key, if one has, and the number of the next attempt."""
-        attempts = [int(_last_part(found.name)) for found in self.bucket.list(f"runs/keys/{key}")]
-        if not attempts:
+        last = self._last_attempt(key)
+        if last is None:
             return None, 0
-        holder = self._read(f"runs/keys/{key}/{max(attempts)}", Ticket)
+        holder = self._read(f"runs/keys/{key}/{last}", Ticket)
         if holder and self._has_freed_key(holder):
             holder = None
-        return holder, max(attempts) + 1
+        return holder, last + 1
+
+    def _last_attempt(self, key: str) -> int | None:
+        return max((int(_last_part(found.name)) for found in self.bucket.list(f"runs/keys/{key}")), default=None)
 
     def _has_freed_key(self, ticket: Ticket) -> bool:
         if not self.bucket.has(_name(ticket.run_id, "ticket")):
@@ -148,13 +151,24 @@ class StoredRuns:
                 [self._request_name(ticket), _name(ticket.run_id, "ticket"), self._index_name(ticket, history)]
             )
             return msgpack.decode(other, type=Ticket)
-        if ticket.attempt:
-            # If the attempt before has just been pruned, another node may have found the key unused and begun at 0.
-            earlier = self._read(f"runs/keys/{ticket.key}/{ticket.attempt - 1}", Ticket)
-            if not (earlier and self._has_freed_key(earlier)):
-                self.bucket.delete([_key_name(ticket)])
-                raise StoreUnavailable("the key's earlier run was being removed")
+        if ticket.key and not self._is_next_attempt(ticket.key, ticket.attempt):
+            self.bucket.delete([_key_name(ticket)])
+            raise StoreUnavailable("the key's earlier run was being removed")
         return ticket
+
+    def _is_next_attempt(self, key: str, attempt: int) -> bool:
+        """Whether the attempt that this node has just created is the key's last, and follows one that was given up.
+
+        A prune may have come between the node's look at the key and now. If it removed the attempt before, another
+        node may have found the key unused and begun at 0. If it removed another run with this very number, a later
+        attempt may have the key.
+        """
+        if self._last_attempt(key) != attempt:
+            return False
+        if attempt == 0:
+            return True
+        earlier = self._read(f"runs/keys/{key}/{attempt - 1}", Ticket)
+        return bool(earlier and self._has_freed_key(earlier))
 
     # The start and the end
 
