@@ -55,7 +55,7 @@ class Index:
 
     @cached_property
     def postings(self) -> Postings:
-        return Postings(self.by_name.values())
+        return Postings(self.by_name)
 
 
 class FolderIndex:

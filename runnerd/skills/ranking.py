@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 from runnerd.sharing.pacing import Pace
@@ -35,11 +35,12 @@ def terms(text: str) -> dict[str, float]:
 
 
 class Postings:
-    """For each term, the skills that have it and how prominently."""
+    """For each term, the names of one folder's skills that have it, and how prominently."""
 
-    def __init__(self, skills: Iterable[Skill]) -> None:
-        self.by_term: defaultdict[str, list[tuple[Skill, float]]] = defaultdict(list)
-        self._pending = iter(skills)
+    def __init__(self, by_name: dict[str, Skill]) -> None:
+        self.names = by_name.keys()
+        self.by_term: defaultdict[str, list[tuple[str, float]]] = defaultdict(list)
+        self._pending = iter(by_name.values())
 
     async def complete(self, pace: Pace) -> None:
         """Take in the skills that are left. Searches that come at once share the work."""
@@ -48,24 +49,32 @@ class Postings:
             weights |= dict.fromkeys(terms(" ".join((skill.name, *skill.aliases))), _NAME)
             weights |= dict.fromkeys(terms(" ".join(skill.keywords)), _KEYWORD)
             for term, weight in weights.items():
-                self.by_term[term].append((skill, weight))
+                self.by_term[term].append((skill.name, weight))
             await pace.step()
 
 
 async def ranked(visible: dict[str, Skill], postings: Sequence[Postings], query: str) -> list[Skill]:
-    """Return all of `visible`, the best match first. The fewer skills have a term, the more it counts."""
+    """Return all of `visible`, the best match first. The fewer skills have a term, the more it counts.
+
+    `postings` come highest priority first, so a name in one of them hides that name in those that follow.
+    """
     pace = Pace()
     for of_folder in postings:
         await of_folder.complete(pace)
-    scores: defaultdict[str, float] = defaultdict(float)
+    rarities = {}
     for term, own_weight in terms(query).items():
-        hits = [hit for of_folder in postings for hit in of_folder.by_term.get(term, ())]
-        rarity = own_weight * math.log(1 + len(visible) / (len(hits) or 1))
-        for start in range(0, len(hits), _HITS_IN_A_STEP):
-            for skill, weight in hits[start : start + _HITS_IN_A_STEP]:
-                if visible.get(skill.name) is skill:
-                    scores[skill.name] += weight * rarity
-            await pace.step()
+        count = sum(len(of_folder.by_term.get(term, ())) for of_folder in postings)
+        rarities[term] = own_weight * math.log(1 + len(visible) / (count or 1))
+    scores: defaultdict[str, float] = defaultdict(float)
+    for of_folder in reversed(postings):
+        for hidden in scores.keys() & of_folder.names:
+            del scores[hidden]
+        for term, rarity in rarities.items():
+            hits = of_folder.by_term.get(term, [])
+            for start in range(0, len(hits), _HITS_IN_A_STEP):
+                for name, weight in hits[start : start + _HITS_IN_A_STEP]:
+                    scores[name] += weight * rarity
+                await pace.step()
     if query.strip() in visible:
         scores[query.strip()] = math.inf
     names = sorted(visible)

@@ -167,6 +167,14 @@ def test_a_query_puts_the_best_match_first(own, query, first):
     assert names(own, query=query, limit=1) == [first]
 
 
+def test_the_words_of_a_hidden_skill_do_not_count_for_the_one_that_hides_it(own):
+    own.skill({}, "trigger_keywords: invoice", name="billing", under="global")
+    own.skill({}, "description: Money", name="billing", under="users/u")
+    own.skill({}, "description: Notes about an invoice", name="notes", under="global")
+    assert names(own, query="invoice")[0] == "billing"
+    assert names(own, query="invoice", context=IDS)[0] == "notes"
+
+
 def test_load_gives_the_body_or_one_file(own):
     write(
         own.skills / "a",
