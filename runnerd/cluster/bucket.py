@@ -83,6 +83,13 @@ class Bucket:
                 with suppress(FileNotFoundError):
                     store.delete(name)
 
+    def remove_if_empty(self, folder: str) -> None:
+        """A store that is a shared folder keeps a folder whose objects are gone. No other kind of store has folders."""
+        store = _opened(self.url)
+        if isinstance(store, LocalStore) and store.prefix:
+            with suppress(OSError):
+                (store.prefix / folder).rmdir()
+
     def list(self, folder: str, after: str | None = None) -> Iterator[Listed]:
         """Yield all objects beneath a folder whose names sort after `after`. Not every store gives them in order."""
         with self._store("list") as store:

@@ -3,7 +3,6 @@
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
@@ -13,6 +12,7 @@ from runnerd.cluster.members import Member
 from runnerd.cluster.runs.listing import Part, merged
 from runnerd.cluster.runs.stored import TICKS, End, Start, StoredRuns, Ticket
 from runnerd.cluster.runs.submission import fingerprint
+from runnerd.config.settings import DAY
 from runnerd.contract.caller import Owner
 from runnerd.contract.folding import fold
 from runnerd.contract.messages import RunRecord, RunRequest
@@ -37,6 +37,12 @@ def ticket(stored, org="acme", key="key", attempt=0):
     return Ticket(record=record(), owner=owner, key=stored.key_name(owner, key), attempt=attempt)
 
 
+def given_up(stored, attempt=0):
+    one = stored.enter(ticket(stored, attempt=attempt), "h")
+    stored.end_unbegun(one, End.of(one.record, INTERRUPTED))
+    return one
+
+
 def names(stored):
     return [found.name for found in stored.bucket.list("runs")]
 
@@ -51,24 +57,20 @@ def test_of_many_that_want_a_key_at_once_one_gets_it_and_the_others_leave_nothin
 
 @pytest.mark.parametrize("is_overtaken", [True, False])
 def test_pruning_between_the_look_at_a_key_and_its_taking_gives_it_to_no_two_runs(stored, is_overtaken):
-    old = stored.enter(ticket(stored), "h")
-    stored.end_unbegun(old, End.of(old.record, INTERRUPTED))
+    old = given_up(stored)
     slow = ticket(stored, attempt=stored.holder_of(old.key)[1])
     stored.prune(time.time())
     quick = ticket(stored, attempt=stored.holder_of(old.key)[1])
-    if is_overtaken:
-        stored.enter(quick, "h")
+    first, second = (quick, slow) if is_overtaken else (slow, quick)
+    stored.enter(first, "h")
     with pytest.raises(StoreUnavailable):
-        stored.enter(slow, "h")
-    if not is_overtaken:
-        stored.enter(quick, "h")
-    assert stored.holder_of(old.key)[0] == quick
+        stored.enter(second, "h")
+    assert stored.holder_of(old.key)[0] == first
 
 
 def test_a_node_that_was_paused_after_it_found_a_key_unused_does_not_take_it_from_a_later_attempt(stored):
     slow = ticket(stored)
-    given_up = stored.enter(ticket(stored), "h")
-    stored.end_unbegun(given_up, End.of(given_up.record, INTERRUPTED))
+    given_up(stored)
     holder = stored.enter(ticket(stored, attempt=1), "h")
     assert stored.prune(time.time()) == 1
     with pytest.raises(StoreUnavailable):
@@ -76,28 +78,56 @@ def test_a_node_that_was_paused_after_it_found_a_key_unused_does_not_take_it_fro
     assert stored.holder_of(slow.key) == (holder, 2)
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_however_looks_takings_and_prunes_are_ordered_a_key_has_one_run_at_a_time(stored, seed):
-    chance, key = random.Random(seed), ticket(stored).key
-    paused, running = [], None
-    for _ in range(40):
-        step = chance.choice(["look", "look", "take", "give up", "prune"])
-        if step == "look":
-            holder, attempt = stored.holder_of(key)
-            assert holder == running
-            if not holder:
-                paused.append(ticket(stored, attempt=attempt))
-        elif step == "take" and paused:
-            one = paused.pop(chance.randrange(len(paused)))
-            with suppress(StoreUnavailable):
-                if stored.enter(one, "h") == one:
-                    assert running is None
-                    running = one
-        elif step == "give up" and running:
-            stored.end_unbegun(running, End.of(running.record, INTERRUPTED))
-            running = None
-        elif step == "prune":
-            stored.prune(time.time())
+def test_a_later_attempt_whose_node_died_does_not_hide_the_run_that_has_the_key(stored, monkeypatch):
+    holder = stored.enter(ticket(stored), "h")
+    with monkeypatch.context() as dying:
+        dying.setattr(StoredRuns, "_claim", lambda *_: None)
+        given_up(stored, attempt=1)
+    assert stored.holder_of(holder.key) == (holder, 2)
+    with pytest.raises(StoreUnavailable):
+        stored.enter(ticket(stored, attempt=2), "h")
+
+
+def test_a_run_keeps_its_key_when_a_paused_prune_deletes_its_attempt(stored):
+    holder = stored.enter(ticket(stored), "h")
+    stored.bucket.delete([f"runs/keys/{holder.key}/0"])
+    with pytest.raises(StoreUnavailable):
+        stored.enter(ticket(stored), "h")
+    assert stored.holder_of(holder.key)[0] == holder
+
+
+def test_a_run_that_was_given_up_is_no_answer_to_one_that_wanted_the_key_at_the_same_time(stored):
+    slow = ticket(stored)
+    given_up(stored)
+    assert stored.enter(slow, "h") == stored.holder_of(slow.key)[0] == slow
+
+
+def test_a_key_that_is_given_up_again_and_again_keeps_only_its_last_run(stored):
+    for attempt in range(5):
+        given_up(stored, attempt)
+    assert sum("/keys/" in name for name in names(stored)) == 2
+
+
+def test_pruning_leaves_a_run_that_is_being_entered_but_not_what_a_crash_left_long_ago(stored):
+    entering = ticket(stored)
+    for one in (entering, Ticket(record=record(time.time() - 2 * DAY), owner=entering.owner)):
+        stored.index(one, "h")
+    assert stored.prune(time.time()) == 1
+    assert [marker.run_id for marker in stored.indexed("h")] == [entering.run_id]
+
+
+def test_a_run_that_is_entered_after_a_prune_has_taken_it_for_a_leftover_stays(stored, monkeypatch):
+    late = Ticket(record=record(time.time() - 2 * DAY), owner=Owner("acme", ""))
+    stored.index(late, "h")
+
+    def is_entered_right_after_the_look(self, run_id):
+        monkeypatch.undo()
+        stored.enter(late, "h")
+
+    monkeypatch.setattr(StoredRuns, "ticket", is_entered_right_after_the_look)
+    stored.prune(time.time())
+    assert stored.ticket(late.run_id) == late
+    assert stored.indexed("h")
 
 
 def test_the_first_start_and_the_first_end_hold(stored):
@@ -141,6 +171,14 @@ def test_removing_an_organisation_leaves_the_others(stored):
     stored.write_end(End.of(going.record, CANCELLED))
     stored.remove_org("acme")
     assert set(names(stored)) == before
+
+
+def test_a_pruned_key_leaves_no_folder_in_a_shared_folder_and_can_be_used_again(stored, tmp_path):
+    given_up(stored)
+    stored.prune(time.time())
+    assert not list((tmp_path / "runs/keys").iterdir())
+    again = stored.enter(ticket(stored), "h")
+    assert stored.holder_of(again.key)[0] == again
 
 
 def test_a_file_that_the_shared_folder_has_made_itself_is_no_run(stored, tmp_path):

@@ -4,12 +4,18 @@
                            .start        create-only: the node that has begun it, or that none ever will
                            .events-<n>   written before the end, by the node that has begun it
                            .end          create-only: the final record and the result
-    runs/keys/<key>/<attempt>            create-only: the ticket of the run that has the key
+    runs/keys/<key>/<attempt>            create-only: the ticket of the first of those that want the key at once
+                   /run-<run id>         the run's claim to the key
     runs/waiting/<marker>                the request of a detached run, until its start
     runs/unqueued/<run id>               a waiting run that Temporal may not know of
     runs/index/<history>/<marker>        the runs that one node's own history has, for listing and pruning
 
 Whoever creates `start` alone may run it, so nothing runs twice. Whoever creates `end` has said what the result is.
+
+A run has a key once it has written its claim, and has then found no other run that still has or wants the key. Of two
+runs, the one that looks later sees the other's claim, so they can't both have it. The attempt only keeps runs that come
+at once from all giving way. Nothing can rest on it: its number is used again after a prune, so a node that was paused
+may create or delete it long after it has come to mean another run.
 """
 
 import math
@@ -38,6 +44,8 @@ _WAITING = "runs/waiting"
 _UNQUEUED = "runs/unqueued"
 _INDEX = "runs/index"
 _HISTORIES = "runs/histories"
+_CLAIM = "run-"
+_ENTERING_SEC = 24 * 3600  # Until then, a run that is in the index and has no ticket may be about to get one.
 
 
 class Ticket(Struct, frozen=True, kw_only=True):
@@ -120,22 +128,30 @@ class StoredRuns:
 
     def holder_of(self, key: str) -> tuple[Ticket | None, int]:
         """Return the run that has a key, if one has, and the number of the next attempt."""
-        last = self._last_attempt(key)
-        if last is None:
-            return None, 0
-        holder = self._read(f"runs/keys/{key}/{last}", Ticket)
-        if holder and self._has_freed_key(holder):
-            holder = None
-        return holder, last + 1
+        names = self._objects_of_key(key)
+        attempts = [int(part) for part in map(_last_part, names) if not part.startswith(_CLAIM)]
+        return self._first_holder(names), max(attempts, default=-1) + 1
 
-    def _last_attempt(self, key: str) -> int | None:
-        return max((int(_last_part(found.name)) for found in self.bucket.list(f"runs/keys/{key}")), default=None)
+    def _objects_of_key(self, key: str) -> list[str]:
+        """The oldest come first, because a later run that seems to have the key too is about to give way."""
+        return [found.name for found in sorted(self.bucket.list(f"runs/keys/{key}"), key=lambda one: one.written_at)]
 
-    def _has_freed_key(self, ticket: Ticket) -> bool:
-        if not self.bucket.has(_name(ticket.run_id, "ticket")):
-            return True
-        end = self.end(ticket.run_id)
-        return bool(end and end.frees_key)
+    def _first_holder(self, names: list[str]) -> Ticket | None:
+        """Of the runs that have written these objects of a key, return the first that has not given it up."""
+        for name in names:
+            if _last_part(name).startswith(_CLAIM):
+                holder = self._unless_freed(_last_part(name).removeprefix(_CLAIM))
+            else:
+                attempt = self._read(name, Ticket)
+                holder = self._unless_freed(attempt.run_id) if attempt else None
+            if holder:
+                return holder
+        return None
+
+    def _unless_freed(self, run_id: str) -> Ticket | None:
+        """Return a run's ticket, unless the run has given its key up or has been removed."""
+        end = self.end(run_id)
+        return None if end and end.frees_key else self.ticket(run_id)
 
     def enter(self, ticket: Ticket, history: str, request: bytes | None = None) -> Ticket:
         """Store a new run, and return its ticket; or that of another run, which has just taken the key.
@@ -146,29 +162,26 @@ class StoredRuns:
         self.bucket.put(_name(ticket.run_id, "ticket"), msgpack.encode(ticket))
         if request is not None:
             self.bucket.put(self._request_name(ticket), request)
-        if ticket.key and (other := self.bucket.create(_key_name(ticket), msgpack.encode(ticket))):
+        if not ticket.key:
+            return ticket
+        other = self.bucket.create(_attempt_name(ticket), msgpack.encode(ticket))
+        if other and (holder := self._unless_freed(msgpack.decode(other, type=Ticket).run_id)):
             self.bucket.delete(
                 [self._request_name(ticket), _name(ticket.run_id, "ticket"), self._index_name(ticket, history)]
             )
-            return msgpack.decode(other, type=Ticket)
-        if ticket.key and not self._is_next_attempt(ticket.key, ticket.attempt):
-            self.bucket.delete([_key_name(ticket)])
-            raise StoreUnavailable("the key's earlier run was being removed")
+            return holder
+        self._claim(ticket, ticket.key)
         return ticket
 
-    def _is_next_attempt(self, key: str, attempt: int) -> bool:
-        """Whether the attempt that this node has just created is the key's last, and follows one that was given up.
-
-        A prune may have come between the node's look at the key and now. If it removed the attempt before, another
-        node may have found the key unused and begun at 0. If it removed another run with this very number, a later
-        attempt may have the key.
-        """
-        if self._last_attempt(key) != attempt:
-            return False
-        if attempt == 0:
-            return True
-        earlier = self._read(f"runs/keys/{key}/{attempt - 1}", Ticket)
-        return bool(earlier and self._has_freed_key(earlier))
+    def _claim(self, ticket: Ticket, key: str) -> None:
+        own = [_claim_name(ticket), _attempt_name(ticket)]
+        self.bucket.put(_claim_name(ticket), b"")
+        others = [name for name in self._objects_of_key(key) if name not in own]
+        if self._first_holder(others):
+            self.bucket.delete(own)
+            raise StoreUnavailable("another node has taken the same key meanwhile")
+        if others:  # Or a key that is given up again and again would take ever longer to look up.
+            self.bucket.delete(others)
 
     # The start and the end
 
@@ -252,11 +265,14 @@ class StoredRuns:
     def prune(self, finished_before: float, dry_run: bool = False) -> int:
         """Remove the runs that ended before then, with their keys. Return how many."""
 
-        def is_old(run_id: str) -> bool:
-            end = self.end(run_id)
-            return (end.record.finished_at or 0) < finished_before if end else not self.ticket(run_id)
+        def is_old(marker: Marker) -> bool:
+            if marker.moment >= finished_before:
+                return False
+            if end := self.end(marker.run_id):
+                return (end.record.finished_at or 0) < finished_before
+            return marker.moment < time.time() - _ENTERING_SEC and not self.ticket(marker.run_id)
 
-        return self._remove(lambda marker: marker.moment < finished_before and is_old(marker.run_id), dry_run)
+        return self._remove(is_old, dry_run, also_unfinished=False)
 
     def unfinished_before(self, moment: float) -> list[Ticket]:
         ids = {marker.run_id for marker in self._markers(_INDEX) if marker.moment < moment}
@@ -271,26 +287,39 @@ class StoredRuns:
         tenant = self.tenant(org_id)
         if not dry_run and (waiting := [marker.name for marker in self.waiting() if marker.tenant == tenant]):
             self.bucket.delete(waiting)
-        return self._remove(lambda marker: marker.tenant == tenant, dry_run)
+        return self._remove(lambda marker: marker.tenant == tenant, dry_run, also_unfinished=True)
 
-    def _remove(self, is_due: Callable[[Marker], bool], dry_run: bool) -> int:
-        """The ticket goes first, which makes the run unknown. The index goes last, so a second try finds the rest."""
+    def _remove(self, is_due: Callable[[Marker], bool], dry_run: bool, *, also_unfinished: bool) -> int:
         due: dict[str, list[str]] = {}
         for marker in filter(is_due, list(self._markers(_INDEX))):
             due.setdefault(marker.run_id, []).append(marker.name)
-        if dry_run:
-            return len(due)
-        for run_id, in_index in due.items():
-            ticket = self.ticket(run_id)
-            may_write_more = ticket is not None and not self.bucket.has(_name(run_id, "end"))
-            first = [_name(run_id, "ticket")]
-            if ticket and ticket.key and self._read(_key_name(ticket), Ticket) == ticket:
-                first.insert(0, _key_name(ticket))
-            self.bucket.delete(first)
-            rest = [found.name for found in self.bucket.list(f"runs/ids/{run_id[:3]}") if run_id in found.name]
-            if rest := rest if may_write_more else rest + in_index:
-                self.bucket.delete(rest)
+        if not dry_run:
+            for run_id, in_index in due.items():
+                self._remove_run(run_id, in_index, also_unfinished)
         return len(due)
+
+    def _remove_run(self, run_id: str, in_index: list[str], also_unfinished: bool) -> None:
+        """The ticket goes first, which makes the run unknown. The index goes last, so a second try finds the rest.
+
+        Only what is listed here is deleted, so a run that is entered meanwhile stays.
+        """
+        parts = [found.name for found in self.bucket.list(f"runs/ids/{run_id[:3]}") if run_id in found.name]
+        ticket = self.ticket(run_id)
+        may_write_more = ticket is not None and _name(run_id, "end") not in parts
+        if may_write_more and not also_unfinished:
+            return
+        if ticket:
+            self.bucket.delete([*self._own_objects_of_key(ticket), _name(run_id, "ticket")])
+            if ticket.key:
+                self.bucket.remove_if_empty(f"runs/keys/{ticket.key}")
+        if rest := parts if may_write_more else parts + in_index:
+            self.bucket.delete(rest)
+
+    def _own_objects_of_key(self, ticket: Ticket) -> list[str]:
+        if not ticket.key:
+            return []
+        has_attempt = self._read(_attempt_name(ticket), Ticket) == ticket
+        return [_claim_name(ticket), _attempt_name(ticket)] if has_attempt else [_claim_name(ticket)]
 
     def _markers(self, folder: str) -> Iterator[Marker]:
         for found in self.bucket.list(folder):
@@ -320,8 +349,12 @@ def _name(run_id: str, part: str) -> str:
     return f"runs/ids/{run_id[:3]}/{run_id}.{part}"
 
 
-def _key_name(ticket: Ticket) -> str:
+def _attempt_name(ticket: Ticket) -> str:
     return f"runs/keys/{ticket.key}/{ticket.attempt}"
+
+
+def _claim_name(ticket: Ticket) -> str:
+    return f"runs/keys/{ticket.key}/{_CLAIM}{ticket.run_id}"
 
 
 def _last_part(name: str) -> str:
