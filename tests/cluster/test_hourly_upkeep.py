@@ -39,6 +39,7 @@ def test_an_old_run_leaves_the_store_with_its_key(cluster, bucket):
         return cluster["a"].client.run("word_count", input={"text": "a"}, idempotency_key="key")
 
     first = run()
+    bucket.put(f"runs/ids/abc/{'abc' * 8}.end", b"what a paused node wrote after its run had been removed")
     eventually(lambda: not [one for folder in ("ids", "keys", "index") for one in bucket.list(f"runs/{folder}")])
     second = run()
     assert (second.status, second.run_id != first.run_id) == ("ok", True)

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from runnerd.cluster.bucket import Bucket, StoreUnavailable
+from runnerd.cluster.bucket import Bucket
 from runnerd.cluster.keys import ClusterKey
 from runnerd.cluster.members import Member
+from runnerd.cluster.runs import strays
 from runnerd.cluster.runs.listing import Part, merged
-from runnerd.cluster.runs.stored import TICKS, End, Start, StoredRuns, Ticket
+from runnerd.cluster.runs.stored import TICKS, End, KeyContested, Start, StoredRuns, Ticket
 from runnerd.cluster.runs.submission import fingerprint
 from runnerd.config.settings import DAY
 from runnerd.contract.caller import Owner
@@ -63,7 +64,7 @@ def test_pruning_between_the_look_at_a_key_and_its_taking_gives_it_to_no_two_run
     quick = ticket(stored, attempt=stored.holder_of(old.key)[1])
     first, second = (quick, slow) if is_overtaken else (slow, quick)
     stored.enter(first, "h")
-    with pytest.raises(StoreUnavailable):
+    with pytest.raises(KeyContested):
         stored.enter(second, "h")
     assert stored.holder_of(old.key)[0] == first
 
@@ -73,7 +74,7 @@ def test_a_node_that_was_paused_after_it_found_a_key_unused_does_not_take_it_fro
     given_up(stored)
     holder = stored.enter(ticket(stored, attempt=1), "h")
     assert stored.prune(time.time()) == 1
-    with pytest.raises(StoreUnavailable):
+    with pytest.raises(KeyContested):
         stored.enter(slow, "h")
     assert stored.holder_of(slow.key) == (holder, 2)
 
@@ -84,14 +85,23 @@ def test_a_later_attempt_whose_node_died_does_not_hide_the_run_that_has_the_key(
         dying.setattr(StoredRuns, "_claim", lambda *_: None)
         given_up(stored, attempt=1)
     assert stored.holder_of(holder.key) == (holder, 2)
-    with pytest.raises(StoreUnavailable):
+    with pytest.raises(KeyContested):
         stored.enter(ticket(stored, attempt=2), "h")
+
+
+def test_an_older_attempt_without_a_claim_does_not_hide_the_run_that_has_the_key(stored, monkeypatch):
+    with monkeypatch.context() as dying:
+        dying.setattr(StoredRuns, "_claim", lambda *_: None)
+        stored.enter(ticket(stored), "h")
+    holder = ticket(stored)  # Its `create` has met an earlier attempt 0, which was given up and then pruned.
+    monkeypatch.setattr(Bucket, "create", lambda *_: None)
+    assert stored.enter(holder, "h") == stored.holder_of(holder.key)[0] == holder
 
 
 def test_a_run_keeps_its_key_when_a_paused_prune_deletes_its_attempt(stored):
     holder = stored.enter(ticket(stored), "h")
     stored.bucket.delete([f"runs/keys/{holder.key}/0"])
-    with pytest.raises(StoreUnavailable):
+    with pytest.raises(KeyContested):
         stored.enter(ticket(stored), "h")
     assert stored.holder_of(holder.key)[0] == holder
 
@@ -171,6 +181,30 @@ def test_removing_an_organisation_leaves_the_others(stored):
     stored.write_end(End.of(going.record, CANCELLED))
     stored.remove_org("acme")
     assert set(names(stored)) == before
+
+
+def test_what_a_paused_node_writes_after_its_run_was_removed_is_collected(stored):
+    stored.enter(ticket(stored, "other"), "h", b"request")
+    before = set(names(stored))
+    removed = stored.enter(ticket(stored), "h")
+    of_its_key = {name: stored.bucket.get(name) for name in set(names(stored)) - before if "/keys/" in name}
+    stored.write_end(End.of(removed.record, INTERRUPTED))
+    stored.prune(time.time())
+    for name, content in of_its_key.items():
+        stored.bucket.put(name, content)
+    stored.write_end(End.of(removed.record, OK))
+    strays.collect(stored)
+    assert set(names(stored)) == before
+
+
+def test_a_run_that_has_lost_its_place_in_the_index_keeps_its_key_and_can_be_removed(stored):
+    one = stored.enter(ticket(stored), "h")
+    stored.bucket.delete([marker.name for marker in stored.indexed("h")])
+    stored.write_end(End.of(one.record, OK))
+    strays.collect(stored)
+    assert stored.holder_of(one.key)[0] == one
+    assert stored.remove_org("acme") == 1
+    assert not names(stored)
 
 
 def test_a_pruned_key_leaves_no_folder_in_a_shared_folder_and_can_be_used_again(stored, tmp_path):

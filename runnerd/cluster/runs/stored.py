@@ -4,7 +4,7 @@
                            .start        create-only: the node that has begun it, or that none ever will
                            .events-<n>   written before the end, by the node that has begun it
                            .end          create-only: the final record and the result
-    runs/keys/<key>/<attempt>            create-only: the ticket of the first of those that want the key at once
+    runs/keys/<key>/<attempt>            create-only: picks one of several runs that ask for the key at the same time
                    /run-<run id>         the run's claim to the key
     runs/waiting/<marker>                the request of a detached run, until its start
     runs/unqueued/<run id>               a waiting run that Temporal may not know of
@@ -14,8 +14,8 @@ Whoever creates `start` alone may run it, so nothing runs twice. Whoever creates
 
 A run has a key once it has written its claim, and has then found no other run that still has or wants the key. Of two
 runs, the one that looks later sees the other's claim, so they can't both have it. The attempt only keeps runs that come
-at once from all giving way. Nothing can rest on it: its number is used again after a prune, so a node that was paused
-may create or delete it long after it has come to mean another run.
+at once from all giving way. It can't keep a second run out, because its number is used again after a prune: a node that
+was paused may create or delete it long after it has come to mean another run.
 """
 
 import math
@@ -38,21 +38,25 @@ from runnerd.history.store import bare_result, decode_result
 _T = TypeVar("_T")
 
 RUN_ID_LENGTH = 24
+CLAIM = "run-"  # how the name of a claim begins
 TICKS = 2**22  # in a second. A time since 2004 is a whole number of these, so nothing is lost in a name or a cursor
 _PREFIX = re.compile(r"[0-9a-f]{6,24}")
 _WAITING = "runs/waiting"
 _UNQUEUED = "runs/unqueued"
 _INDEX = "runs/index"
 _HISTORIES = "runs/histories"
-_CLAIM = "run-"
 _ENTERING_SEC = 24 * 3600  # Until then, a run that is in the index and has no ticket may be about to get one.
+
+
+class KeyContested(StoreUnavailable):
+    """Another run has claimed the same key meanwhile, so this one must be ended before it begins."""
 
 
 class Ticket(Struct, frozen=True, kw_only=True):
     record: RunRecord  # as it was at submission
     owner: Owner
     key: str | None = None  # hidden, and with its owner in it
-    attempt: int = 0  # how many runs have had the key and given it up
+    attempt: int = 0  # one more than the highest that the key had when this run looked
     fingerprint: str | None = None
     node: Member | None = None  # the only one that may begin it. Without one, it waits in Temporal
     unit: tuple[str, ...] | None = None
@@ -129,18 +133,20 @@ class StoredRuns:
     def holder_of(self, key: str) -> tuple[Ticket | None, int]:
         """Return the run that has a key, if one has, and the number of the next attempt."""
         names = self._objects_of_key(key)
-        attempts = [int(part) for part in map(_last_part, names) if not part.startswith(_CLAIM)]
+        attempts = [int(part) for part in map(_last_part, names) if not part.startswith(CLAIM)]
         return self._first_holder(names), max(attempts, default=-1) + 1
 
     def _objects_of_key(self, key: str) -> list[str]:
-        """The oldest come first, because a later run that seems to have the key too is about to give way."""
-        return [found.name for found in sorted(self.bucket.list(f"runs/keys/{key}"), key=lambda one: one.written_at)]
+        """Claims come before attempts, and the oldest first, since a run with a later claim has to give way."""
+        found = list(self.bucket.list(f"runs/keys/{key}"))
+        found.sort(key=lambda one: (not _last_part(one.name).startswith(CLAIM), one.written_at))
+        return [one.name for one in found]
 
     def _first_holder(self, names: list[str]) -> Ticket | None:
         """Of the runs that have written these objects of a key, return the first that has not given it up."""
         for name in names:
-            if _last_part(name).startswith(_CLAIM):
-                holder = self._unless_freed(_last_part(name).removeprefix(_CLAIM))
+            if _last_part(name).startswith(CLAIM):
+                holder = self._unless_freed(_last_part(name).removeprefix(CLAIM))
             else:
                 attempt = self._read(name, Ticket)
                 holder = self._unless_freed(attempt.run_id) if attempt else None
@@ -156,7 +162,8 @@ class StoredRuns:
     def enter(self, ticket: Ticket, history: str, request: bytes | None = None) -> Ticket:
         """Store a new run, and return its ticket; or that of another run, which has just taken the key.
 
-        The key comes last, so whoever finds it finds the rest.
+        The key comes last, so whoever finds it finds the rest. Raises KeyContested if the run has to give way after
+        others may have been told that it has the key.
         """
         self.index(ticket, history)
         self.bucket.put(_name(ticket.run_id, "ticket"), msgpack.encode(ticket))
@@ -179,8 +186,8 @@ class StoredRuns:
         others = [name for name in self._objects_of_key(key) if name not in own]
         if self._first_holder(others):
             self.bucket.delete(own)
-            raise StoreUnavailable("another node has taken the same key meanwhile")
-        if others:  # Or a key that is given up again and again would take ever longer to look up.
+            raise KeyContested
+        if others:  # Otherwise a key that is given up again and again would take ever longer to look up.
             self.bucket.delete(others)
 
     # The start and the end
@@ -262,6 +269,9 @@ class StoredRuns:
     def indexed(self, history: str) -> list[Marker]:
         return list(self._markers(f"{_INDEX}/{history}"))
 
+    def in_any_index(self) -> list[Marker]:
+        return list(self._markers(_INDEX))
+
     def prune(self, finished_before: float, dry_run: bool = False) -> int:
         """Remove the runs that ended before then, with their keys. Return how many."""
 
@@ -275,7 +285,7 @@ class StoredRuns:
         return self._remove(is_old, dry_run, also_unfinished=False)
 
     def unfinished_before(self, moment: float) -> list[Ticket]:
-        ids = {marker.run_id for marker in self._markers(_INDEX) if marker.moment < moment}
+        ids = {marker.run_id for marker in self.in_any_index() if marker.moment < moment}
         tickets = (self.ticket(run_id) for run_id in ids if not self.bucket.has(_name(run_id, "end")))
         return [ticket for ticket in tickets if ticket]
 
@@ -291,7 +301,7 @@ class StoredRuns:
 
     def _remove(self, is_due: Callable[[Marker], bool], dry_run: bool, *, also_unfinished: bool) -> int:
         due: dict[str, list[str]] = {}
-        for marker in filter(is_due, list(self._markers(_INDEX))):
+        for marker in filter(is_due, self.in_any_index()):
             due.setdefault(marker.run_id, []).append(marker.name)
         if not dry_run:
             for run_id, in_index in due.items():
@@ -299,9 +309,10 @@ class StoredRuns:
         return len(due)
 
     def _remove_run(self, run_id: str, in_index: list[str], also_unfinished: bool) -> None:
-        """The ticket goes first, which makes the run unknown. The index goes last, so a second try finds the rest.
+        """The ticket goes before the other parts, which makes the run unknown, and with it the key that it leads to.
 
-        Only what is listed here is deleted, so a run that is entered meanwhile stays.
+        The index goes last, so a second try finds the rest. Only the parts that are listed here are deleted, so a run
+        that is entered meanwhile loses just its place in the index, which `strays` gives back.
         """
         parts = [found.name for found in self.bucket.list(f"runs/ids/{run_id[:3]}") if run_id in found.name]
         ticket = self.ticket(run_id)
@@ -354,7 +365,7 @@ def _attempt_name(ticket: Ticket) -> str:
 
 
 def _claim_name(ticket: Ticket) -> str:
-    return f"runs/keys/{ticket.key}/{_CLAIM}{ticket.run_id}"
+    return f"runs/keys/{ticket.key}/{CLAIM}{ticket.run_id}"
 
 
 def _last_part(name: str) -> str:

@@ -21,7 +21,7 @@ from runnerd.cluster.runs.dispatch import Dispatcher
 from runnerd.cluster.runs.finding import Finder, InOrder
 from runnerd.cluster.runs.keeper import RunKeeper
 from runnerd.cluster.runs.ledger import RETRY_SEC, Going, Ledger, busy
-from runnerd.cluster.runs.stored import Marker, Ticket
+from runnerd.cluster.runs.stored import KeyContested, Marker, Ticket
 from runnerd.config.profiles import MIB
 from runnerd.config.settings import Settings
 from runnerd.contract import caller
@@ -79,6 +79,8 @@ class Submitter:
                         entry = await self._node.assembly.engine.start(run, link.keeping_request())
                     finally:
                         self._ledger.arriving.discard(run.id)
+        except KeyContested:
+            return await self._refuse(request, principal, busy("Another node was taking the same key.", seconds=1))
         except StoreUnavailable as error:
             return await self._refuse(request, principal, _without_store(error))
         except Rejected as rejection:

@@ -10,6 +10,7 @@ import trio
 from runnerd.cluster.bucket import StoreUnavailable
 from runnerd.cluster.node import Node
 from runnerd.cluster.routing.results import busy
+from runnerd.cluster.runs import strays
 from runnerd.cluster.runs.dispatch import Dispatcher
 from runnerd.cluster.runs.ledger import OVERDUE_SEC, Going, Ledger
 from runnerd.cluster.temporal import TemporalUnavailable
@@ -47,7 +48,9 @@ class Upkeep:
         """Remove the store's runs that ended more than so many days ago, with their keys. Return how many."""
         days = self._node.runtime.config.settings.keep_runs_days if days is None else days
         before = time.time() - days * DAY
-        if not dry_run:  # A dead node's run that nobody has asked about has no end yet.
+        if not dry_run:
+            await in_process(strays.collect, self._stored, cpu_sec=_PRUNE_CPU_SEC)
+            # A dead node's run that nobody has asked about has no end yet.
             for ticket in await in_process(self._stored.unfinished_before, before, cpu_sec=_PRUNE_CPU_SEC):
                 await self._ledger.standing(ticket)
         return await in_process(self._stored.prune, before, dry_run, cpu_sec=_PRUNE_CPU_SEC)
