@@ -8,7 +8,7 @@ import pytest
 
 from runnerd.cluster.bucket import Bucket, StoreUnavailable
 from runnerd.cluster.keys import ClusterKey
-from runnerd.cluster.runs import strays
+from runnerd.cluster.runs import removal
 from runnerd.cluster.runs.stored import End, Start, StoredRuns
 from runnerd.contract.outcome import INTERRUPTED
 from tests.cluster.test_stored_runs import OK, A, ticket
@@ -113,11 +113,11 @@ def test_a_key_has_one_run_at_a_time_and_a_prune_takes_nothing_of_a_run_that_is_
 
     def pruner():
         for _ in range(16):
-            strays.collect(pausing)
-            pausing.prune(time.time())
+            removal.collect_strays(pausing)
+            removal.prune(pausing, time.time())
 
     turns.run([node] * 4 + [pruner] * 2)
     assert accepted
-    at_once.prune(time.time())
-    strays.collect(at_once)
+    removal.prune(at_once, time.time())
+    removal.collect_strays(at_once)
     assert not [*bucket.list("runs/ids"), *bucket.list("runs/keys")]

@@ -9,7 +9,7 @@ import pytest
 from runnerd.cluster.bucket import Bucket
 from runnerd.cluster.keys import ClusterKey
 from runnerd.cluster.members import Member
-from runnerd.cluster.runs import strays
+from runnerd.cluster.runs import removal
 from runnerd.cluster.runs.listing import Part, merged
 from runnerd.cluster.runs.stored import TICKS, End, KeyContested, Start, StoredRuns, Ticket
 from runnerd.cluster.runs.submission import fingerprint
@@ -60,7 +60,7 @@ def test_of_many_that_want_a_key_at_once_one_gets_it_and_the_others_leave_nothin
 def test_pruning_between_the_look_at_a_key_and_its_taking_gives_it_to_no_two_runs(stored, is_overtaken):
     old = given_up(stored)
     slow = ticket(stored, attempt=stored.holder_of(old.key)[1])
-    stored.prune(time.time())
+    removal.prune(stored, time.time())
     quick = ticket(stored, attempt=stored.holder_of(old.key)[1])
     first, second = (quick, slow) if is_overtaken else (slow, quick)
     stored.enter(first, "h")
@@ -73,7 +73,7 @@ def test_a_node_that_was_paused_after_it_found_a_key_unused_does_not_take_it_fro
     slow = ticket(stored)
     given_up(stored)
     holder = stored.enter(ticket(stored, attempt=1), "h")
-    assert stored.prune(time.time()) == 1
+    assert removal.prune(stored, time.time()) == 1
     with pytest.raises(KeyContested):
         stored.enter(slow, "h")
     assert stored.holder_of(slow.key) == (holder, 2)
@@ -122,7 +122,7 @@ def test_pruning_leaves_a_run_that_is_being_entered_but_not_what_a_crash_left_lo
     entering = ticket(stored)
     for one in (entering, Ticket(record=record(time.time() - 2 * DAY), owner=entering.owner)):
         stored.index(one, "h")
-    assert stored.prune(time.time()) == 1
+    assert removal.prune(stored, time.time()) == 1
     assert [marker.run_id for marker in stored.indexed("h")] == [entering.run_id]
 
 
@@ -135,7 +135,7 @@ def test_a_run_that_is_entered_after_a_prune_has_taken_it_for_a_leftover_stays(s
         stored.enter(late, "h")
 
     monkeypatch.setattr(StoredRuns, "ticket", is_entered_right_after_the_look)
-    stored.prune(time.time())
+    removal.prune(stored, time.time())
     assert stored.ticket(late.run_id) == late
     assert stored.indexed("h")
 
@@ -165,10 +165,10 @@ def test_pruning_removes_all_of_the_runs_that_have_ended_and_none_of_the_others(
     stored.index(over, "other")
     stored.write_events(over.run_id, 0, [{"seq": 1}])
     stored.write_end(End.of(over.record, OK))
-    assert stored.prune(time.time() - 60) == 0
-    assert stored.prune(time.time(), dry_run=True) == stored.prune(time.time()) == 1
+    assert removal.prune(stored, time.time() - 60) == 0
+    assert removal.prune(stored, time.time(), dry_run=True) == removal.prune(stored, time.time()) == 1
     assert set(names(stored)) == before
-    assert stored.unfinished_before(time.time()) == [going]
+    assert removal.unfinished_before(stored, time.time()) == [going]
 
 
 def test_removing_an_organisation_leaves_the_others(stored):
@@ -176,10 +176,10 @@ def test_removing_an_organisation_leaves_the_others(stored):
     before = set(names(stored))
     going = stored.enter(ticket(stored), "h", b"request")
     assert not any("acme" in name for name in names(stored))
-    assert stored.remove_org("acme", dry_run=True) == stored.remove_org("acme") == 1
+    assert removal.remove_org(stored, "acme", dry_run=True) == removal.remove_org(stored, "acme") == 1
     assert stored.ticket(going.run_id) is stored.request(going) is None
     stored.write_end(End.of(going.record, CANCELLED))
-    stored.remove_org("acme")
+    removal.remove_org(stored, "acme")
     assert set(names(stored)) == before
 
 
@@ -189,11 +189,11 @@ def test_what_a_paused_node_writes_after_its_run_was_removed_is_collected(stored
     removed = stored.enter(ticket(stored), "h")
     of_its_key = {name: stored.bucket.get(name) for name in set(names(stored)) - before if "/keys/" in name}
     stored.write_end(End.of(removed.record, INTERRUPTED))
-    stored.prune(time.time())
+    removal.prune(stored, time.time())
     for name, content in of_its_key.items():
         stored.bucket.put(name, content)
     stored.write_end(End.of(removed.record, OK))
-    strays.collect(stored)
+    removal.collect_strays(stored)
     assert set(names(stored)) == before
 
 
@@ -201,15 +201,15 @@ def test_a_run_that_has_lost_its_place_in_the_index_keeps_its_key_and_can_be_rem
     one = stored.enter(ticket(stored), "h")
     stored.bucket.delete([marker.name for marker in stored.indexed("h")])
     stored.write_end(End.of(one.record, OK))
-    strays.collect(stored)
+    removal.collect_strays(stored)
     assert stored.holder_of(one.key)[0] == one
-    assert stored.remove_org("acme") == 1
+    assert removal.remove_org(stored, "acme") == 1
     assert not names(stored)
 
 
 def test_a_pruned_key_leaves_no_folder_in_a_shared_folder_and_can_be_used_again(stored, tmp_path):
     given_up(stored)
-    stored.prune(time.time())
+    removal.prune(stored, time.time())
     assert not list((tmp_path / "runs/keys").iterdir())
     again = stored.enter(ticket(stored), "h")
     assert stored.holder_of(again.key)[0] == again

@@ -5,5 +5,5 @@
 - `keeper` goes with a run through this node's engine, and `submission` gives a request its run.
 - `workflow` is how a detached run waits in Temporal, and `dispatch` hands it to a node.
 - `finding` serves `runs.get`, `runs.attach` and `cancel`, and `listing` serves `runs.list`.
-- `upkeep` removes old runs, and mends what a crash has left. `strays` finds what a paused node has left.
+- `removal` takes runs out of the store. `upkeep` has it remove the old ones, and mends what a crash has left.
 """

@@ -21,7 +21,7 @@ was paused may create or delete it long after it has come to mean another run.
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -45,7 +45,6 @@ _WAITING = "runs/waiting"
 _UNQUEUED = "runs/unqueued"
 _INDEX = "runs/index"
 _HISTORIES = "runs/histories"
-_ENTERING_SEC = 24 * 3600  # Until then, a run that is in the index and has no ticket may be about to get one.
 
 
 class KeyContested(StoreUnavailable):
@@ -255,7 +254,7 @@ class StoredRuns:
     def unqueued(self) -> list[str]:
         return [_last_part(found.name) for found in self.bucket.list(_UNQUEUED)]
 
-    # Listing and removing
+    # The index, and the steps of a removal
 
     def add_history(self, history: str) -> None:
         self.bucket.put(f"{_HISTORIES}/{history}", b"")
@@ -272,59 +271,18 @@ class StoredRuns:
     def in_any_index(self) -> list[Marker]:
         return list(self._markers(_INDEX))
 
-    def prune(self, finished_before: float, dry_run: bool = False) -> int:
-        """Remove the runs that ended before then, with their keys. Return how many."""
+    def has_end(self, run_id: str) -> bool:
+        return self.bucket.has(_name(run_id, "end"))
 
-        def is_old(marker: Marker) -> bool:
-            if marker.moment >= finished_before:
-                return False
-            if end := self.end(marker.run_id):
-                return (end.record.finished_at or 0) < finished_before
-            return marker.moment < time.time() - _ENTERING_SEC and not self.ticket(marker.run_id)
+    def parts(self, run_id: str) -> list[str]:
+        """The names of a run's ticket, start, events and end, as far as they exist."""
+        return [found.name for found in self.bucket.list(f"runs/ids/{run_id[:3]}") if run_id in found.name]
 
-        return self._remove(is_old, dry_run, also_unfinished=False)
-
-    def unfinished_before(self, moment: float) -> list[Ticket]:
-        ids = {marker.run_id for marker in self.in_any_index() if marker.moment < moment}
-        tickets = (self.ticket(run_id) for run_id in ids if not self.bucket.has(_name(run_id, "end")))
-        return [ticket for ticket in tickets if ticket]
-
-    def remove_org(self, org_id: str, dry_run: bool = False) -> int:
-        """Remove all of a tenant's runs, keys and waiting requests. Return how many runs.
-
-        A run that is going may still write its end. So call this, stop the tenant's runs, and call it again.
-        """
-        tenant = self.tenant(org_id)
-        if not dry_run and (waiting := [marker.name for marker in self.waiting() if marker.tenant == tenant]):
-            self.bucket.delete(waiting)
-        return self._remove(lambda marker: marker.tenant == tenant, dry_run, also_unfinished=True)
-
-    def _remove(self, is_due: Callable[[Marker], bool], dry_run: bool, *, also_unfinished: bool) -> int:
-        due: dict[str, list[str]] = {}
-        for marker in filter(is_due, self.in_any_index()):
-            due.setdefault(marker.run_id, []).append(marker.name)
-        if not dry_run:
-            for run_id, in_index in due.items():
-                self._remove_run(run_id, in_index, also_unfinished)
-        return len(due)
-
-    def _remove_run(self, run_id: str, in_index: list[str], also_unfinished: bool) -> None:
-        """The ticket goes before the other parts, which makes the run unknown, and with it the key that it leads to.
-
-        The index goes last, so a second try finds the rest. Only the parts that are listed here are deleted, so a run
-        that is entered meanwhile loses just its place in the index, which `strays` gives back.
-        """
-        parts = [found.name for found in self.bucket.list(f"runs/ids/{run_id[:3]}") if run_id in found.name]
-        ticket = self.ticket(run_id)
-        may_write_more = ticket is not None and _name(run_id, "end") not in parts
-        if may_write_more and not also_unfinished:
-            return
-        if ticket:
-            self.bucket.delete([*self._own_objects_of_key(ticket), _name(run_id, "ticket")])
-            if ticket.key:
-                self.bucket.remove_if_empty(f"runs/keys/{ticket.key}")
-        if rest := parts if may_write_more else parts + in_index:
-            self.bucket.delete(rest)
+    def drop_ticket(self, ticket: Ticket) -> None:
+        """Make a run unknown. Its key goes too, since only the ticket leads to that."""
+        self.bucket.delete([*self._own_objects_of_key(ticket), _name(ticket.run_id, "ticket")])
+        if ticket.key:
+            self.bucket.remove_if_empty(f"runs/keys/{ticket.key}")
 
     def _own_objects_of_key(self, ticket: Ticket) -> list[str]:
         if not ticket.key:

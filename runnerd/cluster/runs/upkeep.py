@@ -10,7 +10,7 @@ import trio
 from runnerd.cluster.bucket import StoreUnavailable
 from runnerd.cluster.node import Node
 from runnerd.cluster.routing.results import busy
-from runnerd.cluster.runs import strays
+from runnerd.cluster.runs import removal
 from runnerd.cluster.runs.dispatch import Dispatcher
 from runnerd.cluster.runs.ledger import OVERDUE_SEC, Going, Ledger
 from runnerd.cluster.temporal import TemporalUnavailable
@@ -49,11 +49,11 @@ class Upkeep:
         days = self._node.runtime.config.settings.keep_runs_days if days is None else days
         before = time.time() - days * DAY
         if not dry_run:
-            await in_process(strays.collect, self._stored, cpu_sec=_PRUNE_CPU_SEC)
+            await in_process(removal.collect_strays, self._stored, cpu_sec=_PRUNE_CPU_SEC)
             # A dead node's run that nobody has asked about has no end yet.
-            for ticket in await in_process(self._stored.unfinished_before, before, cpu_sec=_PRUNE_CPU_SEC):
+            for ticket in await in_process(removal.unfinished_before, self._stored, before, cpu_sec=_PRUNE_CPU_SEC):
                 await self._ledger.standing(ticket)
-        return await in_process(self._stored.prune, before, dry_run, cpu_sec=_PRUNE_CPU_SEC)
+        return await in_process(removal.prune, self._stored, before, dry_run, cpu_sec=_PRUNE_CPU_SEC)
 
     async def _repeat(self, job: Callable[[], Awaitable[object]], seconds: float) -> None:
         """The pause grows with the cluster, so that all nodes together do it about as often as a few would."""
