@@ -42,6 +42,8 @@ F_SEAL_WRITE = 8
 
 P_PIDFD = 3  # for `os.waitid`
 
+SIOCSIFFLAGS = 0x8914  # the ioctl that brings a network interface up
+
 PR_SET_DUMPABLE = 4
 PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24

@@ -77,7 +77,6 @@ FOR_TEMPLATES = {
     "telling a child of vfork, whose memory is its parent's": "kcmp",
     "the rehearsal, and copying the pages that it has found": "memfd_create process_vm_writev",
 }
-_SIOCSIFFLAGS = 0x8914
 
 # CLONE_NEWNS, NEWCGROUP, NEWUTS, NEWIPC, NEWUSER, NEWPID and NEWNET. clone3 keeps its flags where a
 # filter can't read them, so it stays out and libc falls back on clone.
@@ -128,8 +127,8 @@ def compile_in_two_steps(*, cgroup: bool, architecture: str = "NATIVE") -> tuple
     wide.allow(f"{added} prlimit64")
     narrowing.refuse(added)
     narrowing.refuse("prlimit64", narrowing.is_not(0, 0))
-    wide.allow("ioctl", wide.is_int(1, _SIOCSIFFLAGS))
-    narrowing.refuse("ioctl", narrowing.is_int(1, _SIOCSIFFLAGS))
+    wide.allow("ioctl", wide.is_int(1, kernel.SIOCSIFFLAGS))
+    narrowing.refuse("ioctl", narrowing.is_int(1, kernel.SIOCSIFFLAGS))
     return wide.export(), narrowing.export()
 
 

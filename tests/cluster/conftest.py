@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.cluster.nodes import open_cluster
 from benchmarks.cluster.servers import S3, Temporal
+from runnerd.cluster.bucket import Bucket
+from runnerd.cluster.keys import ClusterKey
 from tests.lab import ROOT
 
 # Short, so that a node's death is soon noticed, but long enough for a busy machine.
@@ -45,3 +47,8 @@ def cluster(shared_cluster):
         node.resume()
     shared_cluster.start()
     return shared_cluster
+
+
+@pytest.fixture
+def bucket(cluster):
+    return Bucket(cluster.store, ClusterKey.from_file(cluster.key_file))

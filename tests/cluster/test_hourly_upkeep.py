@@ -2,8 +2,6 @@
 
 import pytest
 
-from runnerd.cluster.bucket import Bucket
-from runnerd.cluster.keys import ClusterKey
 from runnerd.config.settings import DAY
 from tests.cluster.test_shared import count_words, is_honoured, runs_of, version_on
 from tests.lab import eventually, write
@@ -27,11 +25,6 @@ if "serve" in sys.orig_argv:
 def cluster_options(tmp_path_factory):
     site = write(tmp_path_factory.mktemp("site"), {"sitecustomize.py": SITE})
     return {"count": 2, "keep_runs_days": 5 / DAY, "environ": {"PYTHONPATH": str(site)}}
-
-
-@pytest.fixture
-def bucket(cluster):
-    return Bucket(cluster.store, ClusterKey.from_file(cluster.key_file))
 
 
 def test_an_old_run_leaves_the_store_with_its_key(cluster, bucket):

@@ -14,7 +14,6 @@ from contextlib import suppress
 from .. import kernel, layout, packets
 from . import privileges
 
-_SIOCSIFFLAGS = 0x8914
 _LOOPBACK_UP = struct.pack("16sH22x", b"lo", 1)
 _LOOPBACK_INDEX = 1
 
@@ -27,7 +26,7 @@ _IFA_LOCAL = 2
 
 def bring_loopback_up() -> None:
     sock = packets.Socket()
-    fcntl.ioctl(sock, _SIOCSIFFLAGS, _LOOPBACK_UP)
+    fcntl.ioctl(sock, kernel.SIOCSIFFLAGS, _LOOPBACK_UP)
     sock.close()
 
 
