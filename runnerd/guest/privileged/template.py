@@ -36,9 +36,11 @@ def main(control_fd: int) -> NoReturn:
     pages.make_room_for_names()
     prepare_to_fork(control, setup, order["filters"])
     pages.fill_gaps()
-    with suppress(OSError, EOFError):  # Sandboxes are only slower for it. If they fail too, they will say why.
+    try:
         fork_init = partial(_fork_init_for_rehearsal, setup, order["account"])
         setup.init_pages, setup.worker_pages = rehearsal.copied_pages(fork_init)
+    except (OSError, EOFError) as error:  # Sandboxes are only slower for it. If they fail too, they will say why.
+        packets.send(control, {"rehearsal_failed": str(error) if isinstance(error, OSError) else "its process died"})
     serve(control, setup)
 
 

@@ -14,7 +14,7 @@ import structlog
 import trio
 
 from runnerd.child import Child
-from runnerd.guest import layout
+from runnerd.guest import layout, packets
 from runnerd.sandbox import seccomp
 from runnerd.sandbox.confinement import Confinement
 from runnerd.sandbox.launch import steps
@@ -59,6 +59,13 @@ def first_order(system: System, confinement: Confinement) -> dict[str, object]:
     """Return what every template is sent when it starts."""
     filters = seccomp.compile_in_two_steps(cgroup=bool(confinement.cgroups))
     return {"steps": steps.for_system(system), "account": confinement.account, "filters": filters}
+
+
+async def _log_failed_rehearsal(control: socket.socket) -> None:
+    """A template that has started sends the daemon no message but this one."""
+    await trio.lowlevel.wait_readable(control)
+    with suppress(EOFError, OSError):
+        log.warning("rehearsal_failed", error=packets.receive(control)[0]["rehearsal_failed"])
 
 
 class Template:
@@ -122,6 +129,7 @@ class Template:
                 async with started as (process, control), trio.open_nursery() as nursery:
                     for _ in range(SPARES):
                         nursery.start_soon(self._fork_ahead, process, control, confinement)
+                    nursery.start_soon(_log_failed_rehearsal, control)
                     nursery.start_soon(self._expire, idle_sec, nursery.cancel_scope)
                     await trio.lowlevel.wait_readable(process.pidfd)
                     self.retired = True

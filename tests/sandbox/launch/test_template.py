@@ -6,7 +6,8 @@ import sys
 import psutil
 import pytest
 
-from tests.lab import PATIENCE, ROOT, data, eventually, open_lab
+from tests.gated import logged
+from tests.lab import PATIENCE, ROOT, data, eventually, open_lab, write
 from tests.processes import children_of
 
 OWN_BYTES = """
@@ -30,6 +31,34 @@ try:
     rehearsal.copied_pages(fork_init)
 except EOFError:
     os.write(1, b"the template learnt nothing\\n")
+"""
+PYTHON_WITHOUT_REHEARSAL = """#!/usr/bin/python3 -I
+import sys
+sys.path.insert(0, "/.runnerd/guest.zip")
+from _runnerd.privileged import rehearsal
+
+def refuse(fork_init):
+    raise OSError("no fork today")
+
+rehearsal.copied_pages = refuse
+exec(sys.argv[sys.argv.index("-c") + 1])
+"""
+# It prints the most memory that 1,000 new names take, for tables that were filled to different levels.
+NEW_NAMES = """
+import os, sys, tracemalloc
+from runnerd.guest.privileged import pages
+
+for level in range(0, 12_000, 1000):
+    if os.fork() == 0:
+        for number in range(level):
+            sys.intern(f"old {number}")
+        pages.make_room_for_names()
+        tracemalloc.start()
+        for number in range(1000):
+            sys.intern(f"new {number}")
+        print(tracemalloc.get_traced_memory()[1], flush=True)
+        os._exit(0)
+    os.wait()
 """
 
 
@@ -56,6 +85,32 @@ def test_a_waiting_worker_has_copied_nearly_all_that_a_small_handler_writes_to()
             return len(workers) == 3 and [worker.memory_full_info().uss > 0.75 * in_a_run for worker in workers]
 
         assert any(eventually(is_true_of_one))
+
+
+def test_a_failed_rehearsal_is_logged_and_costs_init_only_its_early_copies(tmp_path):
+    python = write(tmp_path / "tools", {"python": PYTHON_WITHOUT_REHEARSAL}) / "python"
+    python.chmod(0o755)
+    with open_lab({"odd": {"extends": "default", "mounts": [str(python.parent)], "python": str(python)}}) as lab:
+        result = lab.python("return 1", profile="odd")
+        assert (data(result), result.launcher) == (1, "warm")
+        assert [line["error"] for line in eventually(lambda: logged(lab, "rehearsal_failed"))] == ["no fork today"]
+
+        def waiting_inits():
+            workers = children_of(lab.daemon.process.pid, is_a_waiting_worker, recursive=True)
+            return len(workers) == 6 and [worker.parent() for worker in workers]
+
+        def own_bytes(*, is_odd):
+            inits = [init for init in eventually(waiting_inits) if (str(python) in init.cmdline()) == is_odd]
+            return max(init.memory_full_info().uss for init in inits)
+
+        assert eventually(lambda: own_bytes(is_odd=False) > 1.15 * own_bytes(is_odd=True))
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="Python 3.12 never frees an interned name")
+def test_a_childs_new_names_do_not_make_python_rebuild_its_table_of_them():
+    done = subprocess.run([sys.executable, "-c", NEW_NAMES], cwd=ROOT, capture_output=True, timeout=PATIENCE)
+    peaks = [int(word) for word in done.stdout.split()]
+    assert len(peaks) == 12 and max(peaks) < 100_000  # A new table takes several times that.
 
 
 def test_a_handlers_new_objects_of_one_size_lie_together(warm):
