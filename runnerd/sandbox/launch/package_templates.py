@@ -36,6 +36,7 @@ log = structlog.get_logger()
 _STARTS = Pool("starts of package templates", size=2, per_tenant=1)
 _IMPORT_SEC = 120
 _KEPT_WAITS_SEC = 10  # for its template, after which it does without
+_RESULT_FIRST_SEC = 0.02  # from a run's end to its template's start, which would compete with the run's last steps
 _RETRY_SEC = 600  # after a template has failed to start
 _HALF_LIFE_SEC = 120  # of a use
 _REMEMBERED = 1024
@@ -110,7 +111,7 @@ class PackageTemplates:
         (entry.demand if entry else self._demand(key)).count_use()
         if not (entry and entry.is_ready) or (plan.kept and not self._may_hold(entry, tenant)):
             yield None
-            self._start(key, plan)
+            self._start(key, plan, after_sec=_RESULT_FIRST_SEC)
             return
         for other in self._entries:
             other.latest_of.discard(tenant)
@@ -146,7 +147,7 @@ class PackageTemplates:
         others = sum(tenant in other.holders for other in self._entries if other is not entry)
         return others < self._room().places_for_one
 
-    def _start(self, key: _Key, plan: LaunchPlan) -> _Entry | None:
+    def _start(self, key: _Key, plan: LaunchPlan, after_sec: float = 0) -> _Entry | None:
         if entry := self._find(key):
             return entry
         entry = _Entry(key, self._demand(key), Template(self._nursery), current_share().tenant)
@@ -154,7 +155,7 @@ class PackageTemplates:
             return None
         self._entries.append(entry)
         with acting_for(Share(entry.started_for)):  # it outlives this request, and has no queue_sec
-            self._nursery.start_soon(self._run, entry, plan)
+            self._nursery.start_soon(self._run, entry, plan, after_sec)
         return entry
 
     def _make_room(self, newcomer: _Entry) -> bool:
@@ -164,9 +165,10 @@ class PackageTemplates:
             present[standing].template.stop_if_idle()
         return evicted is not None
 
-    async def _run(self, entry: _Entry, plan: LaunchPlan) -> None:
+    async def _run(self, entry: _Entry, plan: LaunchPlan, after_sec: float) -> None:
         as_it_runs = replace(self._confinement, account=None)  # it has become that account itself
         try:
+            await trio.sleep(after_sec)
             await entry.template.run(self._started(entry, plan), as_it_runs, self._settings().template_idle_sec)
         except Exception:  # Runs can do without it, so a fault here must cost nothing else.
             log.exception("template_broke")
