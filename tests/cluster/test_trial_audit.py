@@ -139,3 +139,10 @@ class TestPlanted:
         cluster.temporal.command("workflow", "start", f"--namespace={cluster.namespace}", *workflow)
         places = eventually(lambda: "history" in (found := str(secrecy.readable(cluster, [marker]))) and found)
         assert "the history of planted" in places and "the object planted" in places and "temporal.db" in places
+
+    def test_a_secret_in_the_request_of_a_run_that_waits(self, scene):
+        cluster, marker, name = scene.cluster, scene.ledger.marker, "runs/waiting/tenant.0.9999999999.planted"
+        assert secrecy.readable_in_request(cluster, "planted", [marker]) is None
+        cluster.open_store().put(name, marker.encode())
+        assert secrecy.readable_in_request(cluster, "planted", [marker]) == [f"the object {name} has {marker}"]
+        cluster.open_store().delete(name)

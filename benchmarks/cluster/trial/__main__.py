@@ -45,6 +45,7 @@ def figures(trial: Trial) -> Iterator[tuple[str, str]]:
     yield "`busy` answers", f"{trial.ledger.busy_answers:,}"
     yield "workspaces", f"{len(trial.ledger.workspaces):,}"
     yield "histories, files and objects searched", f"{trial.places_searched:,}"
+    yield "requests searched while they waited", f"{trial.ledger.requests_searched:,}"
 
 
 def main() -> int:

@@ -108,10 +108,12 @@ class Faults:
     async def _wait_with_a_detached_run(self, caller: Caller) -> None:
         """Its workspace's node is dead. While it waits its request must be unreadable, and then it must run."""
         order = await caller.place("abandoned")
-        words = [self._ledger.marker, order.token]
-        for evidence in await run_sync(secrecy.readable_in_newest_objects, self._cluster, words):
-            self._ledger.findings.fail(Rule.SECRECY, evidence)
         if order.run_id:
+            words = [self._ledger.marker, order.token]
+            found = await run_sync(secrecy.readable_in_request, self._cluster, order.run_id, words)
+            self._ledger.requests_searched += found is not None
+            for evidence in found or ():
+                self._ledger.findings.fail(Rule.SECRECY, evidence)
             await caller.follow(order, partial(self._ledger.witness, order))
         self._ledger.findings.require(Rule.ENDING, order.ending == OK, f"{order} waited, and ended as {order.ending}")
 

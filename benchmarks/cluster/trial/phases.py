@@ -104,6 +104,8 @@ class Trial:
             for error in node.errors():
                 self.ledger.findings.fail(Rule.HEALTH, f"{node.name} logged {error[-1500:]}")
         self.audit.executions_and_endings()
+        if "kill" in self.plan.faults and not self.ledger.requests_searched:
+            self.ledger.findings.fail(Rule.COMPLETE, "no run waited long enough for its request to be searched")
 
     def _caller(self, name: str, number: int) -> Caller:
         return Caller(name, number, self.plan.seed, self.balancer, self.ledger)

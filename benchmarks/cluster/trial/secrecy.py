@@ -2,14 +2,11 @@
 
 import asyncio
 import base64
-import itertools
 from collections.abc import Iterable, Iterator
 
 from temporalio.client import Client
 
 from benchmarks.cluster.nodes import Cluster
-
-_NEWEST = 300
 
 
 def readable(cluster: Cluster, words: Iterable[str]) -> tuple[int, list[str]]:
@@ -18,9 +15,10 @@ def readable(cluster: Cluster, words: Iterable[str]) -> tuple[int, list[str]]:
     return len(places), _search(places, words)
 
 
-def readable_in_newest_objects(cluster: Cluster, words: Iterable[str]) -> list[str]:
-    """This is quick enough to find the request of a run that waits, which is deleted when the run ends."""
-    return _search(itertools.islice(_objects(cluster), _NEWEST), words)
+def readable_in_request(cluster: Cluster, run_id: str, words: Iterable[str]) -> list[str] | None:
+    """Search the request of a run that waits. Return None if it is gone, as it is once the run has begun."""
+    places = [(place, data) for place, data in _objects(cluster, "runs/waiting") if run_id in place]
+    return _search(places, words) if places else None
 
 
 def _search(places: Iterable[tuple[str, bytes]], words: Iterable[str]) -> list[str]:
@@ -53,11 +51,11 @@ def _database(cluster: Cluster) -> Iterator[tuple[str, bytes]]:
         yield f"Temporal's {file.name}", file.read_bytes()
 
 
-def _objects(cluster: Cluster) -> Iterator[tuple[str, bytes]]:
+def _objects(cluster: Cluster, folder: str | None = None) -> Iterator[tuple[str, bytes]]:
     store = cluster.open_store()
-    for listed in sorted(store.list().collect(), key=lambda one: one["last_modified"], reverse=True):
+    for listed in store.list(folder).collect():
         try:
             content = store.get(listed["path"]).bytes().to_bytes()
-        except FileNotFoundError:  # It has been pruned meanwhile.
-            content = b""
+        except FileNotFoundError:  # It has been removed meanwhile.
+            continue
         yield f"the object {listed['path']}", listed["path"].encode() + content
