@@ -1,14 +1,21 @@
 """Detached and keyed runs on real nodes: one run for a key, one result for a run, and a queue that outlives a node."""
 
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from msgspec import structs
 
 from runnerd import Client, Pending, RpcError
+from runnerd.cluster.peers import messages
+from runnerd.cluster.runs.stored import KeyContested, StoredRuns, Ticket
+from runnerd.cluster.runs.submission import fingerprint
+from runnerd.contract.messages import RunRequest
+from runnerd.runs.run import Run, new_run_id
 from tests.cluster.outage import store_down
-from tests.lab import data, ending, eventually, handler_source, sleeping, unique_sleep, write
+from tests.lab import PATIENCE, data, ending, eventually, handler_source, sleeping, unique_sleep, write
 
 pytestmark = pytest.mark.slow
 
@@ -192,6 +199,46 @@ def test_a_node_dies_with_a_result_a_begun_run_and_a_waiting_one(nodes, who):
     owner.start()
     assert [owner.client.get_run(one.run_id) for one in (done, interrupted, moved)] == [done, interrupted, moved]
     eventually(lambda: [one.run_id for one in owner.client.list_runs(context=who, status="killed").runs] == [begun])
+
+
+def stored_but_not_queued(bucket, context):
+    """Leave in the store what a node leaves that dies just before it gives a run with the key `k` to Temporal."""
+    stored, request = StoredRuns(bucket), RunRequest(skill="echo", context=context, idempotency_key="k", detach=True)
+    run = Run(request)
+    ticket = Ticket(record=run.record(), owner=run.owner, key=stored.key_name(run.owner, "k"))
+    ticket = structs.replace(ticket, fingerprint=fingerprint(request, ()), deadline=time.time() + PATIENCE)
+    return stored.enter(ticket, "of-a-dead-node", messages.encode(request))
+
+
+@pytest.mark.parametrize("detach", [True, False])
+def test_a_retry_queues_a_run_that_its_node_only_stored(bucket, nodes, who, detach):
+    stranded = stored_but_not_queued(bucket, who)
+    a, b = (node.client for node in nodes)
+    with pytest.raises(RpcError, match="belongs to another request"):
+        a.run("echo", input={"text": "other"}, context=who, idempotency_key="k", detach=detach)
+    assert a.run("echo", context=who, idempotency_key="k", detach=detach).run_id == stranded.run_id
+    assert data(b.get_run(stranded.run_id, wait=True))
+
+
+def test_a_retry_without_temporal_has_such_a_run_queued_once_it_is_back(cluster, bucket, nodes, who):
+    stranded = stored_but_not_queued(bucket, who)
+    cluster.temporal.stop()
+    try:
+        retry = nodes[0].client.run("echo", context=who, idempotency_key="k", detach=True)
+    finally:
+        cluster.temporal.start()
+    assert retry == Pending(stranded.run_id, "queued")
+    assert data(nodes[1].client.get_run(retry.run_id, wait=True))
+
+
+def test_a_retry_queues_no_run_whose_key_another_has_claimed_too(bucket, nodes, who):
+    stored, first = StoredRuns(bucket), stored_but_not_queued(bucket, who)
+    rival = structs.replace(first, record=structs.replace(first.record, run_id=new_run_id()), attempt=1)
+    with pytest.raises(KeyContested):
+        stored.enter(rival, "of-a-dead-node")
+    retry = nodes[0].client.run("echo", context=who, idempotency_key="k", detach=True)
+    assert retry.reason == "busy" and "the same key" in retry.envelope["error"]
+    assert all(nodes[1].client.cancel(one.run_id) for one in (first, rival))
 
 
 def test_a_paused_node_takes_the_result_that_others_have_given(nodes, who):

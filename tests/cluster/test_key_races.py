@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_a_key_has_one_run_at_a_time_and_a_prune_takes_nothing_of_a_run_that_is_
     turns, at_once = Turns(chance), StoredRuns(bucket)
     pausing = StoredRuns(PausingBucket(bucket, turns))
     failing = StoredRuns(PausingBucket(bucket, turns, lambda: chance.random() < _FAILING))
-    key, accepted = ticket(at_once).key, []
+    key, accepted, abandoned = ticket(at_once).key, [], []
 
     def still_has_the_key(one):
         end = at_once.end(one.run_id)
@@ -87,21 +88,33 @@ def test_a_key_has_one_run_at_a_time_and_a_prune_takes_nothing_of_a_run_that_is_
     def submit():
         holder, attempt = pausing.holder_of(key)
         if holder:
+            with suppress(StoreUnavailable):  # As a retry does, since the holder's node may have died.
+                failing.claim(holder)
+                carry_out(holder)
             return
         one = ticket(at_once, attempt=attempt)
         try:
             if failing.enter(one, "h") != one:
                 return
         except StoreUnavailable:
+            abandoned.append(one)
             if pausing.ticket(one.run_id):
                 pausing.end_unbegun(one, End.of(one.record, INTERRUPTED))
+            return
+        carry_out(one)
+
+    def carry_out(one):
+        if one in accepted or not still_has_the_key(one):
             return
         assert not any(map(still_has_the_key, accepted))
         accepted.append(one)
         if chance.random() < 0.5:
             pausing.end_unbegun(one, End.of(one.record, INTERRUPTED))
             return
-        assert pausing.write_start_unless_removed(one, Start(A, one.record))
+        start = pausing.write_start_unless_removed(one, Start(A, one.record))
+        if not (start and start.node):
+            assert one in abandoned
+            return
         for _ in range(20):
             turns.pause()
         assert at_once.ticket(one.run_id) and at_once.start(one.run_id) and at_once.holder_of(key)[0]

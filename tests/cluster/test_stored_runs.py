@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec import msgpack
 
 from runnerd.cluster.bucket import Bucket
 from runnerd.cluster.keys import ClusterKey
@@ -44,6 +45,15 @@ def given_up(stored, attempt=0):
     return one
 
 
+def entered_without_a_claim(stored, attempt=0):
+    """Return a run whose node has died between its attempt and its claim."""
+    one = ticket(stored, attempt=attempt)
+    stored.index(one, "h")
+    for name in (f"runs/ids/{one.run_id[:3]}/{one.run_id}.ticket", f"runs/keys/{one.key}/{attempt}"):
+        stored.bucket.put(name, msgpack.encode(one))
+    return one
+
+
 def names(stored):
     return [found.name for found in stored.bucket.list("runs")]
 
@@ -79,23 +89,38 @@ def test_a_node_that_was_paused_after_it_found_a_key_unused_does_not_take_it_fro
     assert stored.holder_of(slow.key) == (holder, 2)
 
 
-def test_a_later_attempt_whose_node_died_does_not_hide_the_run_that_has_the_key(stored, monkeypatch):
+def test_a_later_attempt_whose_node_died_does_not_hide_the_run_that_has_the_key(stored):
     holder = stored.enter(ticket(stored), "h")
-    with monkeypatch.context() as dying:
-        dying.setattr(StoredRuns, "_claim", lambda *_: None)
-        given_up(stored, attempt=1)
+    later = entered_without_a_claim(stored, attempt=1)
+    stored.end_unbegun(later, End.of(later.record, INTERRUPTED))
     assert stored.holder_of(holder.key) == (holder, 2)
     with pytest.raises(KeyContested):
         stored.enter(ticket(stored, attempt=2), "h")
 
 
 def test_an_older_attempt_without_a_claim_does_not_hide_the_run_that_has_the_key(stored, monkeypatch):
-    with monkeypatch.context() as dying:
-        dying.setattr(StoredRuns, "_claim", lambda *_: None)
-        stored.enter(ticket(stored), "h")
+    entered_without_a_claim(stored)
     holder = ticket(stored)  # Its `create` has met an earlier attempt 0, which was given up and then pruned.
     monkeypatch.setattr(Bucket, "create", lambda *_: None)
     assert stored.enter(holder, "h") == stored.holder_of(holder.key)[0] == holder
+
+
+def test_a_run_that_another_node_has_claimed_the_key_for_keeps_it_without_its_attempt(stored):
+    holder = entered_without_a_claim(stored)
+    stored.claim(holder)
+    stored.bucket.delete([f"runs/keys/{holder.key}/0"])
+    assert stored.holder_of(holder.key)[0] == holder
+
+
+def test_a_claim_that_is_checked_again_and_meets_a_rival_stays_the_first(stored):
+    holder = stored.enter(ticket(stored), "h")
+    time.sleep(0.02)  # A file's time is coarse.
+    with pytest.raises(KeyContested):
+        stored.enter(ticket(stored, attempt=1), "h")
+    time.sleep(0.02)
+    with pytest.raises(KeyContested):
+        stored.claim(holder)
+    assert stored.holder_of(holder.key)[0] == holder
 
 
 def test_a_run_keeps_its_key_when_a_paused_prune_deletes_its_attempt(stored):
@@ -134,7 +159,7 @@ def test_a_run_that_is_entered_after_a_prune_has_taken_it_for_a_leftover_stays(s
         monkeypatch.undo()
         stored.enter(late, "h")
 
-    monkeypatch.setattr(StoredRuns, "ticket", is_entered_right_after_the_look)
+    monkeypatch.setattr(StoredRuns, "has_ticket", is_entered_right_after_the_look)
     removal.prune(stored, time.time())
     assert stored.ticket(late.run_id) == late
     assert stored.indexed("h")
@@ -205,6 +230,33 @@ def test_a_run_that_has_lost_its_place_in_the_index_keeps_its_key_and_can_be_rem
     assert stored.holder_of(one.key)[0] == one
     assert removal.remove_org(stored, "acme") == 1
     assert not names(stored)
+
+
+def test_a_ticket_that_arrives_while_strays_are_collected_stays(stored, monkeypatch):
+    one = stored.enter(ticket(stored), "h")
+    stored.bucket.delete([marker.name for marker in stored.indexed("h")])
+    with monkeypatch.context() as racing:
+        racing.setattr(StoredRuns, "ticket", lambda *_: None)
+        removal.collect_strays(stored)
+    assert stored.ticket(one.run_id) == one
+
+
+def test_a_damaged_object_keeps_only_its_own_run_from_being_pruned(stored, tmp_path):
+    chance = random.Random(1)
+    for part in ("ticket", "end", "unindexed ticket", "attempt", "stray"):
+        damaged, whole = (stored.enter(ticket(stored, key=str(chance.random())), "h") for _ in range(2))
+        for one in (damaged, whole):
+            stored.write_end(End.of(one.record, OK))
+        if part == "unindexed ticket":
+            stored.bucket.delete([marker.name for marker in stored.indexed("h") if marker.run_id == damaged.run_id])
+        own = f"runs/ids/{damaged.run_id[:3]}/{damaged.run_id}.{part.split()[-1]}"
+        path = tmp_path / {"attempt": f"runs/keys/{damaged.key}/0", "stray": "runs/keys/abcd/0.bak"}.get(part, own)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(b"")
+        removal.collect_strays(stored)
+        assert not removal.unfinished_before(stored, time.time())
+        assert removal.prune(stored, time.time()) == (2 if part == "stray" else 1)
+        assert path.exists() and not stored.parts(whole.run_id)
 
 
 def test_a_pruned_key_leaves_no_folder_in_a_shared_folder_and_can_be_used_again(stored, tmp_path):

@@ -100,6 +100,13 @@ class Dispatcher:
             self._node.nursery.start_soon(self._keep_offering, ticket)
         return None
 
+    async def enqueue_again(self, ticket: Ticket) -> None:
+        """Make sure that a waiting run is in the queue, or will be once Temporal is back."""
+        try:
+            await self.start_workflow(ticket)
+        except (TemporalUnavailable, Rejected):
+            await self._ledger.call(self._stored.mark_unqueued, ticket.run_id)
+
     async def start_workflow(self, ticket: Ticket) -> None:
         """Doing this twice is harmless."""
         name, fairness_key = self._node.temporal.name("run", ticket.run_id), self._stored.tenant(ticket.owner.org_id)

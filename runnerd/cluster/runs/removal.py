@@ -1,9 +1,15 @@
-"""Takes runs out of the store: old ones, a tenant's, and strays. All functions block, and raise StoreUnavailable."""
+"""Takes runs out of the store: old ones, a tenant's, and strays. All functions block, and raise StoreUnavailable.
+
+A prune passes over a run or a key that has a damaged object, so that it holds up no other. Whoever asks for that run is
+told which object it is.
+"""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 
+from runnerd.cluster.bucket import Unreadable
 from runnerd.cluster.runs.stored import CLAIM, RUN_ID_LENGTH, Marker, StoredRuns, Ticket
 from runnerd.config.settings import DAY
 
@@ -17,17 +23,33 @@ def prune(stored: StoredRuns, finished_before: float, dry_run: bool = False) -> 
     def is_old(marker: Marker) -> bool:
         if marker.moment >= finished_before:
             return False
-        if end := stored.end(marker.run_id):
+        try:
+            end = stored.end(marker.run_id)
+        except Unreadable:
+            return False
+        if end:
             return (end.record.finished_at or 0) < finished_before
-        return marker.moment < time.time() - _ENTERING_SEC and not stored.ticket(marker.run_id)
+        return marker.moment < time.time() - _ENTERING_SEC and not stored.has_ticket(marker.run_id)
 
-    return _remove(stored, is_old, dry_run, also_unfinished=False)
+    due = _names_in_index(stored, is_old)
+    if dry_run:
+        return len(due)
+    removed = 0
+    for run_id, in_index in due.items():
+        with suppress(Unreadable):
+            _remove_run(stored, run_id, in_index, also_unfinished=False)
+            removed += 1
+    return removed
 
 
 def unfinished_before(stored: StoredRuns, moment: float) -> list[Ticket]:
     ids = {marker.run_id for marker in stored.in_any_index() if marker.moment < moment}
-    tickets = (stored.ticket(run_id) for run_id in ids if not stored.has_end(run_id))
-    return [ticket for ticket in tickets if ticket]
+    tickets = []
+    for run_id in ids:
+        with suppress(Unreadable):
+            if not stored.has_end(run_id) and (ticket := stored.ticket(run_id)):
+                tickets.append(ticket)
+    return tickets
 
 
 def remove_org(stored: StoredRuns, org_id: str, dry_run: bool = False) -> int:
@@ -38,20 +60,22 @@ def remove_org(stored: StoredRuns, org_id: str, dry_run: bool = False) -> int:
     tenant = stored.tenant(org_id)
     if not dry_run and (waiting := [marker.name for marker in stored.waiting() if marker.tenant == tenant]):
         stored.bucket.delete(waiting)
-    return _remove(stored, lambda marker: marker.tenant == tenant, dry_run, also_unfinished=True)
-
-
-def _remove(stored: StoredRuns, is_due: Callable[[Marker], bool], dry_run: bool, *, also_unfinished: bool) -> int:
-    due: dict[str, list[str]] = {}
-    for marker in filter(is_due, stored.in_any_index()):
-        due.setdefault(marker.run_id, []).append(marker.name)
+    due = _names_in_index(stored, lambda marker: marker.tenant == tenant)
     if not dry_run:
         for run_id, in_index in due.items():
-            _remove_run(stored, run_id, in_index, also_unfinished)
+            _remove_run(stored, run_id, in_index, also_unfinished=True)
     return len(due)
 
 
-def _remove_run(stored: StoredRuns, run_id: str, in_index: list[str], also_unfinished: bool) -> None:
+def _names_in_index(stored: StoredRuns, is_due: Callable[[Marker], bool]) -> dict[str, list[str]]:
+    """Return the names that the index has for each run that is due, by the run's id."""
+    due: dict[str, list[str]] = {}
+    for marker in filter(is_due, stored.in_any_index()):
+        due.setdefault(marker.run_id, []).append(marker.name)
+    return due
+
+
+def _remove_run(stored: StoredRuns, run_id: str, in_index: list[str], *, also_unfinished: bool) -> None:
     """The ticket goes before the other parts. The index goes last, so a second try finds the rest.
 
     Only the parts that are listed here are deleted, so a run that is entered meanwhile loses just its place in the
@@ -79,10 +103,11 @@ def collect_strays(stored: StoredRuns) -> None:
         parts_of_runs[found.name.rpartition("/")[2][:RUN_ID_LENGTH]].append(found.name)
     indexed = {marker.run_id for marker in stored.in_any_index()}
     for run_id in parts_of_runs.keys() - indexed:
-        if ticket := stored.ticket(run_id):
-            stored.index(ticket, _NO_HISTORY)
-        else:  # The ticket is written before the other parts, so it has been removed.
-            stored.bucket.delete([name for name in parts_of_runs[run_id] if not name.endswith(".ticket")])
+        with suppress(Unreadable):
+            if ticket := stored.ticket(run_id):
+                stored.index(ticket, _NO_HISTORY)
+            else:  # The ticket is written before the other parts, so it has been removed.
+                stored.bucket.delete([name for name in parts_of_runs[run_id] if not name.endswith(".ticket")])
     _remove_unused_keys(stored, indexed)
 
 
@@ -93,6 +118,7 @@ def _remove_unused_keys(stored: StoredRuns, indexed: set[str]) -> None:
     for key, names in objects_of_keys.items():
         if any(name.rpartition(f"/{CLAIM}")[2] in indexed for name in names):  # as for most keys
             continue
-        if stored.holder_of(key)[0] is None:
-            stored.bucket.delete(names)
-            stored.bucket.remove_if_empty(f"runs/keys/{key}")
+        with suppress(Unreadable):
+            if stored.holder_of(key)[0] is None:
+                stored.bucket.delete(names)
+                stored.bucket.remove_if_empty(f"runs/keys/{key}")

@@ -12,8 +12,9 @@
 
 Whoever creates `start` alone may run it, so nothing runs twice. Whoever creates `end` has said what the result is.
 
-A run has a key once it has written its claim, and has then found no other run that still has or wants the key. Of two
-runs, the one that looks later sees the other's claim, so they can't both have it. The attempt only keeps runs that come
+A run has a key once a node has written its claim, and has then found no other run that still has or wants the key. Any
+node may do that for it. A claim stays until its run has given the key up or has been removed. So of two runs, the one
+that is checked later meets the other's claim, and they can't both have the key. The attempt only keeps runs that come
 at once from all giving way. It can't keep a second run out, because its number is used again after a prune: a node that
 was paused may create or delete it long after it has come to mean another run.
 """
@@ -48,7 +49,7 @@ _HISTORIES = "runs/histories"
 
 
 class KeyContested(StoreUnavailable):
-    """Another run has claimed the same key meanwhile, so this one must be ended before it begins."""
+    """Another run has claimed the same key, so this node must not let this one begin."""
 
 
 class Ticket(Struct, frozen=True, kw_only=True):
@@ -119,6 +120,9 @@ class StoredRuns:
     def ticket(self, run_id: str) -> Ticket | None:
         return self._read(_name(run_id, "ticket"), Ticket)
 
+    def has_ticket(self, run_id: str) -> bool:
+        return self.bucket.has(_name(run_id, "ticket"))
+
     def tickets(self, prefix: str) -> list[Ticket]:
         """The runs whose ids begin so. The prefix is any text that a caller has sent."""
         if not _PREFIX.fullmatch(prefix):
@@ -132,7 +136,7 @@ class StoredRuns:
     def holder_of(self, key: str) -> tuple[Ticket | None, int]:
         """Return the run that has a key, if one has, and the number of the next attempt."""
         names = self._objects_of_key(key)
-        attempts = [int(part) for part in map(_last_part, names) if not part.startswith(CLAIM)]
+        attempts = [int(part) for part in map(_last_part, names) if part.isdigit()]
         return self._first_holder(names), max(attempts, default=-1) + 1
 
     def _objects_of_key(self, key: str) -> list[str]:
@@ -162,7 +166,7 @@ class StoredRuns:
         """Store a new run, and return its ticket; or that of another run, which has just taken the key.
 
         The key comes last, so whoever finds it finds the rest. Raises KeyContested if the run has to give way after
-        others may have been told that it has the key.
+        others may have found it. The caller must then end it.
         """
         self.index(ticket, history)
         self.bucket.put(_name(ticket.run_id, "ticket"), msgpack.encode(ticket))
@@ -176,15 +180,21 @@ class StoredRuns:
                 [self._request_name(ticket), _name(ticket.run_id, "ticket"), self._index_name(ticket, history)]
             )
             return holder
-        self._claim(ticket, ticket.key)
+        self.bucket.put(_claim_name(ticket), b"")
+        self._check_claim(ticket)
         return ticket
 
-    def _claim(self, ticket: Ticket, key: str) -> None:
+    def claim(self, ticket: Ticket) -> None:
+        """Make sure that a run which another node has entered has its key, or raise KeyContested."""
+        if not self.bucket.has(_claim_name(ticket)):  # Writing it again would make it seem younger than a rival's.
+            self.bucket.put(_claim_name(ticket), b"")
+        self._check_claim(ticket)
+
+    def _check_claim(self, ticket: Ticket) -> None:
+        assert ticket.key
         own = [_claim_name(ticket), _attempt_name(ticket)]
-        self.bucket.put(_claim_name(ticket), b"")
-        others = [name for name in self._objects_of_key(key) if name not in own]
+        others = [name for name in self._objects_of_key(ticket.key) if name not in own]
         if self._first_holder(others):
-            self.bucket.delete(own)
             raise KeyContested
         if others:  # Otherwise a key that is given up again and again would take ever longer to look up.
             self.bucket.delete(others)
@@ -210,7 +220,7 @@ class StoredRuns:
         The ticket is removed before the start. So if the ticket is still there afterwards, no earlier start has gone.
         """
         first = self.write_start(ticket, start)
-        if self.bucket.has(_name(ticket.run_id, "ticket")):
+        if self.has_ticket(ticket.run_id):
             return first
         self.bucket.delete([_name(ticket.run_id, "start")])
         return None

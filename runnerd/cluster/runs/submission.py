@@ -36,6 +36,8 @@ from runnerd.sharing.share import Share, acting_for
 from runnerd.sharing.sized import by_size
 from runnerd.workspaces.locations import Workspace
 
+_CONTESTED = busy("Another node was taking the same key.", seconds=1)
+
 
 class Submitter:
     def __init__(self, node: Node, router: Router, ledger: Ledger, finder: Finder, dispatcher: Dispatcher) -> None:
@@ -79,10 +81,8 @@ class Submitter:
                         entry = await self._node.assembly.engine.start(run, link.keeping_request())
                     finally:
                         self._ledger.arriving.discard(run.id)
-        except KeyContested:
-            return await self._refuse(request, principal, busy("Another node was taking the same key.", seconds=1))
         except StoreUnavailable as error:
-            return await self._refuse(request, principal, _without_store(error))
+            return await self._refuse(request, principal, _refusal_for(error))
         except Rejected as rejection:
             return await self._refuse(request, principal, rejection.outcome)
         if ticket.run_id != ours.run_id:
@@ -91,7 +91,7 @@ class Submitter:
             try:
                 return await self._join(ticket, request, principal)
             except StoreUnavailable as error:
-                return await self._refuse(request, principal, _without_store(error))
+                return await self._refuse(request, principal, _refusal_for(error))
         if ticket.node:
             return await self._node.assembly.runs.follow(entry, request, principal)
         refused = await self._dispatcher.enqueue(ticket)
@@ -149,30 +149,37 @@ class Submitter:
 
     async def _write(self, ticket: Ticket, request: bytes | None) -> Ticket:
         self._ledger.arriving.add(ticket.run_id)
-        first = None
+        first, ending = None, busy("The cluster's store was unavailable.")
         try:
             await self._ledger.call(self._ledger.announce)
             first = await self._ledger.call(self._stored.enter, ticket, self._ledger.history, request)
+        except KeyContested:
+            ending = _CONTESTED
+            raise
         finally:
             if not (first is ticket and ticket.node):
                 self._ledger.arriving.discard(ticket.run_id)
             if first is None:
-                self._node.nursery.start_soon(self._abandon, ticket)
+                self._node.nursery.start_soon(self._abandon, ticket, ending)
         return first
 
-    async def _abandon(self, ticket: Ticket) -> None:
+    async def _abandon(self, ticket: Ticket, ending: Outcome) -> None:
         """A write that failed may still have taken the key, for a run that nobody is going to begin."""
         with acting_for(Share(ticket.owner.org_id)):
             while True:
                 try:
                     if await self._ledger.call(self._stored.ticket, ticket.run_id):
-                        await self._ledger.end_unbegun(ticket, busy("The cluster's store was unavailable."))
+                        await self._ledger.end_unbegun(ticket, ending)
                     return
                 except StoreUnavailable:
                     await trio.sleep(4 * RETRY_SEC)
 
     async def _join(self, ticket: Ticket, request: RunRequest, principal: Principal) -> RunResult | Pending:
         """Answer a retry with the run that has its key."""
+        if not ticket.node and not await self._ledger.call(self._stored.start, ticket.run_id):
+            # The node that stored the run may have died before it had secured the key, or had queued the run.
+            await self._ledger.call(self._stored.claim, ticket)
+            await self._dispatcher.enqueue_again(ticket)
         if request.detach:
             if ticket.node and not ticket.record.detached:
                 await self._detach(ticket.node, ticket.run_id)
@@ -198,8 +205,8 @@ class Submitter:
         return b""
 
 
-def _without_store(error: StoreUnavailable) -> Outcome:
-    return busy(f"The store is unavailable: {error}.")
+def _refusal_for(error: StoreUnavailable) -> Outcome:
+    return _CONTESTED if isinstance(error, KeyContested) else busy(f"The store is unavailable: {error}.")
 
 
 def fingerprint(request: RunRequest, roots: tuple[str, ...]) -> str:

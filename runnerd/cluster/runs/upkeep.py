@@ -3,11 +3,12 @@
 import random
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import structlog
 import trio
 
-from runnerd.cluster.bucket import StoreUnavailable
+from runnerd.cluster.bucket import StoreUnavailable, Unreadable
 from runnerd.cluster.node import Node
 from runnerd.cluster.routing.results import busy
 from runnerd.cluster.runs import removal
@@ -52,7 +53,8 @@ class Upkeep:
             await in_process(removal.collect_strays, self._stored, cpu_sec=_PRUNE_CPU_SEC)
             # A dead node's run that nobody has asked about has no end yet.
             for ticket in await in_process(removal.unfinished_before, self._stored, before, cpu_sec=_PRUNE_CPU_SEC):
-                await self._ledger.standing(ticket)
+                with suppress(Unreadable):
+                    await self._ledger.standing(ticket)
         return await in_process(removal.prune, self._stored, before, dry_run, cpu_sec=_PRUNE_CPU_SEC)
 
     async def _repeat(self, job: Callable[[], Awaitable[object]], seconds: float) -> None:
