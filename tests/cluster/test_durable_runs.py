@@ -201,13 +201,13 @@ def test_a_node_dies_with_a_result_a_begun_run_and_a_waiting_one(nodes, who):
     eventually(lambda: [one.run_id for one in owner.client.list_runs(context=who, status="killed").runs] == [begun])
 
 
-def stored_but_not_queued(bucket, context):
+def stored_but_not_queued(bucket, context, **fields):
     """Leave in the store what a node leaves that dies just before it gives a run with the key `k` to Temporal."""
     stored, request = StoredRuns(bucket), RunRequest(skill="echo", context=context, idempotency_key="k", detach=True)
     run = Run(request)
     ticket = Ticket(record=run.record(), owner=run.owner, key=stored.key_name(run.owner, "k"))
     ticket = structs.replace(ticket, fingerprint=fingerprint(request, ()), deadline=time.time() + PATIENCE)
-    return stored.enter(ticket, "of-a-dead-node", messages.encode(request))
+    return stored.enter(structs.replace(ticket, **fields), "of-a-dead-node", messages.encode(request))
 
 
 @pytest.mark.parametrize("detach", [True, False])
@@ -220,15 +220,36 @@ def test_a_retry_queues_a_run_that_its_node_only_stored(bucket, nodes, who, deta
     assert data(b.get_run(stranded.run_id, wait=True))
 
 
-def test_a_retry_without_temporal_has_such_a_run_queued_once_it_is_back(cluster, bucket, nodes, who):
+def test_without_temporal_a_retry_starts_such_a_run_or_is_busy_as_a_new_one_would_be(cluster, bucket, nodes, who):
+    a, b = (node.client for node in nodes)
+    unplaced = who | {"user_id": "other", "role_id": "unplaced"}
     stranded = stored_but_not_queued(bucket, who)
+    homeless = stored_but_not_queued(bucket, unplaced, unit=("unplaced",))
     cluster.temporal.stop()
     try:
-        retry = nodes[0].client.run("echo", context=who, idempotency_key="k", detach=True)
+        assert a.run("echo", context=who, idempotency_key="k", detach=True).run_id == stranded.run_id
+        assert data(b.get_run(stranded.run_id, wait=True))
+        refused = a.run("echo", context=unplaced, idempotency_key="k", detach=True)
+        assert refused.reason == "busy" and "Temporal" in refused.envelope["error"]
+        assert b.get_run(homeless.run_id) == Pending(homeless.run_id, "queued")
+        assert b.cancel(homeless.run_id)
     finally:
         cluster.temporal.start()
-    assert retry == Pending(stranded.run_id, "queued")
-    assert data(nodes[1].client.get_run(retry.run_id, wait=True))
+
+
+def test_a_damaged_run_keeps_no_other_from_the_sweep(cluster, bucket, nodes, who):
+    stored = StoredRuns(bucket)
+    damaged = stored_but_not_queued(bucket, who | {"user_id": "damaged"}, deadline=0)
+    (file := cluster.folder / "store" / stored.parts(damaged.run_id)[0]).write_bytes(b"")
+    try:
+        whole = stored_but_not_queued(bucket, who)
+        stored.mark_unqueued(whole.run_id)
+        assert data(nodes[0].client.get_run(whole.run_id, wait=True))
+        logged = [line["error"] for node in nodes for line in node.log() if line["event"] == "damaged_object"]
+        assert damaged.run_id in logged[0]
+    finally:
+        file.unlink()
+        stored.drop_request(damaged)
 
 
 def test_a_retry_queues_no_run_whose_key_another_has_claimed_too(bucket, nodes, who):

@@ -259,6 +259,20 @@ def test_a_damaged_object_keeps_only_its_own_run_from_being_pruned(stored, tmp_p
         assert path.exists() and not stored.parts(whole.run_id)
 
 
+def test_an_unfinished_run_with_a_damaged_ticket_hides_no_other(stored, tmp_path):
+    damaged, whole = (stored.enter(ticket(stored, key=key), "h") for key in "ab")
+    (tmp_path / stored.parts(damaged.run_id)[0]).write_bytes(b"")
+    assert removal.unfinished_before(stored, time.time()) == [whole]
+
+
+def test_a_foreign_file_among_the_markers_is_ignored(stored, tmp_path):
+    stored.enter(ticket(stored), "h", b"request")
+    markers = stored.waiting(), stored.in_any_index()
+    for (marker,) in markers:
+        (tmp_path / f"{marker.name}.bak").touch()
+    assert (stored.waiting(), stored.in_any_index()) == markers
+
+
 def test_a_pruned_key_leaves_no_folder_in_a_shared_folder_and_can_be_used_again(stored, tmp_path):
     given_up(stored)
     removal.prune(stored, time.time())

@@ -32,7 +32,7 @@ from runnerd.cluster.runs.workflow import OFFER, DetachedRun
 from runnerd.cluster.temporal import TemporalUnavailable
 from runnerd.cluster.workspaces.journal import Moved
 from runnerd.contract.messages import RunRequest
-from runnerd.contract.outcome import Rejected
+from runnerd.contract.outcome import Outcome, Rejected
 from runnerd.contract.rpc import RpcError
 from runnerd.history.database import FAULTS
 from runnerd.history.entry import Entry
@@ -73,14 +73,23 @@ class Dispatcher:
         self._stored = ledger.stored
         self._task_queue = node.temporal.name("runs")
         self._taken: dict[str, RunKeeper] = {}  # by run id, until the node's record of each is settled
+        self._offered: set[str] = set()  # the runs that this node keeps offering in Temporal's place
         self._next_offer: dict[str, float] = {}  # by tenant
         node.peers.register("runs.take", self._answer)
         node.temporal.add_worker(self._task_queue, [DetachedRun], [self._activity], max_concurrent_activities=_OFFERS)
 
     # Into the queue
 
-    async def enqueue(self, ticket: Ticket) -> End | None:
-        """Return the run's end if it has to be refused.
+    async def enqueue_new(self, ticket: Ticket) -> End | None:
+        """Queue a run that this node has just stored. Return its end if it has to be refused."""
+        if refusal := await self.enqueue(ticket):
+            with suppress(StoreUnavailable, Rejected):  # It is stored, so the caller had better be told that it waits.
+                return await self._ledger.end_unbegun(ticket, refusal)
+            self._start_offering(ticket)
+        return None
+
+    async def enqueue(self, ticket: Ticket) -> Outcome | None:
+        """Have a stored run wait for a node, or return why it can't now. Doing this twice is harmless.
 
         While Temporal is down, the run goes straight to its node, and any node gives it to Temporal once that is back.
         """
@@ -93,19 +102,10 @@ class Dispatcher:
             await self._ledger.call(self._stored.mark_unqueued, ticket.run_id)
             answer = await self._offer(ticket, may_wait=True)
         except _FAULTS:
-            with suppress(StoreUnavailable, Rejected):  # It is stored, so the caller had better be told that it waits.
-                return await self._ledger.end_unbegun(ticket, refusal)
-            answer = Answer.FULL
+            return refusal
         if answer is not Answer.DONE:
-            self._node.nursery.start_soon(self._keep_offering, ticket)
+            self._start_offering(ticket)
         return None
-
-    async def enqueue_again(self, ticket: Ticket) -> None:
-        """Make sure that a waiting run is in the queue, or will be once Temporal is back."""
-        try:
-            await self.start_workflow(ticket)
-        except (TemporalUnavailable, Rejected):
-            await self._ledger.call(self._stored.mark_unqueued, ticket.run_id)
 
     async def start_workflow(self, ticket: Ticket) -> None:
         """Doing this twice is harmless."""
@@ -124,9 +124,15 @@ class Dispatcher:
 
         await self._node.temporal.call(start, seconds=_QUEUE_SEC)
 
+    def _start_offering(self, ticket: Ticket) -> None:
+        if ticket.run_id not in self._offered:  # A tenant's retries must not multiply the tasks.
+            self._offered.add(ticket.run_id)
+            self._node.nursery.start_soon(self._keep_offering, ticket)
+
     async def _keep_offering(self, ticket: Ticket) -> None:
         while (pause := await self._try(ticket, 2)) is not None:
             await trio.sleep(max(pause, RETRY_SEC))
+        self._offered.remove(ticket.run_id)
 
     # Out of the queue
 

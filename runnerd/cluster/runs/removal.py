@@ -1,7 +1,6 @@
 """Takes runs out of the store: old ones, a tenant's, and strays. All functions block, and raise StoreUnavailable.
 
-A prune passes over a run or a key that has a damaged object, so that it holds up no other. Whoever asks for that run is
-told which object it is.
+A prune passes over a run whose ticket, attempt or end is damaged, so that it holds up no other.
 """
 
 import time

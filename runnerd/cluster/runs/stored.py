@@ -12,11 +12,11 @@
 
 Whoever creates `start` alone may run it, so nothing runs twice. Whoever creates `end` has said what the result is.
 
-A run has a key once a node has written its claim, and has then found no other run that still has or wants the key. Any
-node may do that for it. A claim stays until its run has given the key up or has been removed. So of two runs, the one
-that is checked later meets the other's claim, and they can't both have the key. The attempt only keeps runs that come
-at once from all giving way. It can't keep a second run out, because its number is used again after a prune: a node that
-was paused may create or delete it long after it has come to mean another run.
+A run has a key once a node has written its claim, and has then found no other run that still has or wants the key. That
+may be the node that entered the run, or one that got a retry. A claim stays until its run has given the key up or has
+been removed. So of two runs, the one that is checked later meets the other's claim, and they can't both have the key.
+The attempt only keeps runs that come at once from all giving way. It can't keep a second run out, because its number is
+used again after a prune: a node that was paused may create or delete it long after it has come to mean another run.
 """
 
 import math
@@ -42,6 +42,7 @@ RUN_ID_LENGTH = 24
 CLAIM = "run-"  # how the name of a claim begins
 TICKS = 2**22  # in a second. A time since 2004 is a whole number of these, so nothing is lost in a name or a cursor
 _PREFIX = re.compile(r"[0-9a-f]{6,24}")
+_MARKER = re.compile(r"(\w+)\.(\d+)\.(\d+)\.([0-9a-f]{24})")
 _WAITING = "runs/waiting"
 _UNQUEUED = "runs/unqueued"
 _INDEX = "runs/index"
@@ -302,8 +303,9 @@ class StoredRuns:
 
     def _markers(self, folder: str) -> Iterator[Marker]:
         for found in self.bucket.list(folder):
-            tenant, ticks, deadline, run_id = _last_part(found.name).split(".")
-            yield Marker(found.name, found.size, tenant, int(ticks) / TICKS, int(deadline), run_id)
+            if parts := _MARKER.fullmatch(_last_part(found.name)):  # A shared folder can have files that aren't ours.
+                tenant, ticks, deadline, run_id = parts.groups()
+                yield Marker(found.name, found.size, tenant, int(ticks) / TICKS, int(deadline), run_id)
 
     def _marker(self, ticket: Ticket) -> str:
         ticks, deadline = int(ticket.record.created_at * TICKS), math.ceil(ticket.deadline)

@@ -94,7 +94,7 @@ class Submitter:
                 return await self._refuse(request, principal, _refusal_for(error))
         if ticket.node:
             return await self._node.assembly.runs.follow(entry, request, principal)
-        refused = await self._dispatcher.enqueue(ticket)
+        refused = await self._dispatcher.enqueue_new(ticket)
         return refused.decoded() if refused else Pending(ticket.run_id, "queued")
 
     async def _refuse(self, request: RunRequest, principal: Principal, outcome: Outcome) -> RunResult:
@@ -179,7 +179,8 @@ class Submitter:
         if not ticket.node and not await self._ledger.call(self._stored.start, ticket.run_id):
             # The node that stored the run may have died before it had secured the key, or had queued the run.
             await self._ledger.call(self._stored.claim, ticket)
-            await self._dispatcher.enqueue_again(ticket)
+            if refusal := await self._dispatcher.enqueue(ticket):  # The run stays, since it may be queued after all.
+                return await self._refuse(request, principal, refusal)
         if request.detach:
             if ticket.node and not ticket.record.detached:
                 await self._detach(ticket.node, ticket.run_id)

@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import structlog
 import trio
@@ -24,6 +24,15 @@ _SWEEP_SEC = 10
 _PRUNE_SEC = 3600
 _PRUNE_CPU_SEC = 3600
 _RETRY_SEC = 2
+
+
+@contextmanager
+def _passing_over_damage() -> Iterator[None]:
+    """One run's damaged object must not keep the other runs from their upkeep."""
+    try:
+        yield
+    except Unreadable as error:
+        log.warning("damaged_object", error=str(error))
 
 
 class Upkeep:
@@ -53,7 +62,7 @@ class Upkeep:
             await in_process(removal.collect_strays, self._stored, cpu_sec=_PRUNE_CPU_SEC)
             # A dead node's run that nobody has asked about has no end yet.
             for ticket in await in_process(removal.unfinished_before, self._stored, before, cpu_sec=_PRUNE_CPU_SEC):
-                with suppress(Unreadable):
+                with _passing_over_damage():
                     await self._ledger.standing(ticket)
         return await in_process(removal.prune, self._stored, before, dry_run, cpu_sec=_PRUNE_CPU_SEC)
 
@@ -71,21 +80,24 @@ class Upkeep:
         call, stored = self._ledger.call, self._stored
         for marker in await call(stored.waiting):
             if time.time() > marker.deadline + OVERDUE_SEC:
-                ticket = await call(stored.ticket, marker.run_id)
-                standing = await self._ledger.standing(ticket) if ticket else None
-                if not isinstance(standing, Going) or standing.node:
-                    await call(stored.bucket.delete, [marker.name])
+                with _passing_over_damage():
+                    ticket = await call(stored.ticket, marker.run_id)
+                    standing = await self._ledger.standing(ticket) if ticket else None
+                    if not isinstance(standing, Going) or standing.node:
+                        await call(stored.bucket.delete, [marker.name])
         for run_id in [] if self._node.temporal.problem else await call(stored.unqueued):
-            if ticket := await call(stored.ticket, run_id):
-                await self._dispatcher.start_workflow(ticket)
-            await call(stored.mark_queued, run_id)
+            with _passing_over_damage():
+                if ticket := await call(stored.ticket, run_id):
+                    await self._dispatcher.start_workflow(ticket)
+                await call(stored.mark_queued, run_id)
 
     async def _correct_history(self) -> None:
         """At its start the daemon has marked its unfinished runs `interrupted`. The store may know better."""
         unchecked = list(self._node.assembly.registry.store.interrupted)
         while unchecked:
             try:
-                await self._correct(unchecked[-1])
+                with _passing_over_damage():
+                    await self._correct(unchecked[-1])
                 unchecked.pop()
             except StoreUnavailable:
                 await trio.sleep(_RETRY_SEC)
