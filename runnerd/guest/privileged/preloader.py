@@ -23,7 +23,7 @@ from ..preloading import certificates, recording, relayed, suitability
 from ..preloading.hidden import HiddenPackages
 from ..preloading.script import Script, rehearse
 from ..runtime import handler
-from . import command, init, pages, privileges, template, watchdog, worker
+from . import command, init, pages, privileges, rehearsal, template, watchdog, worker
 from .interpreters import Interpreters
 
 _REHEARSALS = 10  # Python specialises a function's bytecode once it has been called 8 times
@@ -55,16 +55,25 @@ def main(control_fd: int) -> NoReturn:
 
     failed = [name for name in order["modules"] if "." not in name and name not in sys.modules]
     certificates.load_lazily({os.environ.get("SSL_CERT_FILE", ""), f"{layout.PYTHON_PACKAGES}/certifi/cacert.pem"})
-    list(tokenize.generate_tokens(io.StringIO("x").readline))  # Its first use, as by `inspect`, takes 7 ms.
+    _compile_common_patterns()
     hidden = HiddenPackages(packages, variables)
     for _ in range(_REHEARSALS):
         rehearse(hidden)
     gc.collect()
     pages.fill_gaps()
     setup = _Setup(order["steps"], hidden)
-    packets.send(control, {"memory": setup.preloaded.private, "failed": failed})
     template.prepare_to_fork(control, setup, order["filters"])
+    template.learn_pages(setup, None, partial(rehearsal.of_a_script, variables))
+    packets.send(control, {"memory": setup.preloaded.private, "failed": failed})
     template.serve(control, setup)
+
+
+def _compile_common_patterns() -> None:
+    """These modules compile regular expressions at their first use, which each run would otherwise pay for."""
+    import argparse  # not at the top, so that the recorder sees its import
+
+    argparse.ArgumentParser().parse_args([])
+    list(tokenize.generate_tokens(io.StringIO("x").readline))  # as `inspect` does
 
 
 def _leave_the_host(account: list[int], control_fd: int) -> None:

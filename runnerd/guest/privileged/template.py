@@ -36,11 +36,7 @@ def main(control_fd: int) -> NoReturn:
     pages.make_room_for_names()
     prepare_to_fork(control, setup, order["filters"])
     pages.fill_gaps()
-    try:
-        fork_init = partial(_fork_init_for_rehearsal, setup, order["account"])
-        setup.init_pages, setup.worker_pages = rehearsal.copied_pages(fork_init)
-    except (OSError, EOFError) as error:  # Sandboxes are only slower for it. If they fail too, they will say why.
-        packets.send(control, {"rehearsal_failed": str(error) if isinstance(error, OSError) else "its process died"})
+    learn_pages(setup, order["account"], rehearsal.of_a_handler)
     serve(control, setup)
 
 
@@ -58,8 +54,20 @@ def prepare_to_fork(control: packets.Socket, setup: Setup, filters: tuple[bytes,
     gc.freeze()  # a child's collector then doesn't write to, and so copy, the pages that it shares
 
 
+def learn_pages(
+    setup: Setup, account: list[int] | None, rehearse: Callable[[rehearsal.ForkInit], tuple[bytes, bytes]]
+) -> None:
+    """Find out which pages each init and each worker should copy at once. Call this after `prepare_to_fork`."""
+    try:
+        setup.init_pages, setup.worker_pages = rehearse(partial(_fork_init_for_rehearsal, setup, account))
+    except (OSError, EOFError) as error:  # Sandboxes are only slower for it. If they fail too, they will say why.
+        setup.why_no_pages = str(error) if isinstance(error, OSError) else "its process died"
+
+
 def serve(control: packets.Socket, setup: Setup) -> NoReturn:
     """Fork one init for each packet on the control socket, until the daemon closes it."""
+    if setup.why_no_pages:
+        packets.send(control, {"rehearsal_failed": setup.why_no_pages})
     with suppress(EOFError):
         while True:
             try:
@@ -108,6 +116,7 @@ class Setup(init.Setup):
         self.inherited: tuple[int, ...] = ()  # the template's own descriptors
         self.pid_namespace = -1
         self.init_pages = self.worker_pages = b""  # those that a rehearsal has seen each of them copy
+        self.why_no_pages = ""
 
     def separate(self) -> None:
         for fd in self.inherited:

@@ -14,6 +14,12 @@ OWN_BYTES = """
     lines = open("/proc/self/smaps_rollup").read().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_Dirty:"))
 """
+SMALL_SCRIPT = """
+import argparse, csv, json, pathlib
+argparse.ArgumentParser().parse_args()
+lines = pathlib.Path("/proc/self/smaps_rollup").read_text().splitlines()
+print(json.dumps({"own": next(int(line.split()[1]) * 1024 for line in lines if line.startswith("Private_Dirty:"))}))
+"""
 # The rehearsal's process ends as soon as it has forked. What stands for init waits as init does, for its order.
 DIES_EARLY = """
 import os, sys
@@ -28,7 +34,7 @@ def fork_init(fds, to_close):
     os._exit(0)
 
 try:
-    rehearsal.copied_pages(fork_init)
+    rehearsal.of_a_handler(fork_init)
 except EOFError:
     os.write(1, b"the template learnt nothing\\n")
 """
@@ -40,7 +46,7 @@ from _runnerd.privileged import rehearsal
 def refuse(fork_init):
     raise OSError("no fork today")
 
-rehearsal.copied_pages = refuse
+rehearsal.of_a_handler = refuse
 exec(sys.argv[sys.argv.index("-c") + 1])
 """
 # It prints the most memory that 1,000 new names take, for tables that were filled to different levels.
@@ -85,6 +91,22 @@ def test_a_waiting_worker_has_copied_nearly_all_that_a_small_handler_writes_to()
             return len(workers) == 3 and [worker.memory_full_info().uss > 0.75 * in_a_run for worker in workers]
 
         assert any(eventually(is_true_of_one))
+
+
+def test_a_package_templates_waiting_worker_has_copied_most_of_what_a_small_script_writes_to():
+    with open_lab() as lab:
+        name = lab.program(SMALL_SCRIPT, "main.py")
+        lab.run(name)
+        eventually(lambda: lab.client.status().templates)
+        in_a_run = min(data(lab.run(name))["own"] for _ in range(3))
+
+        def is_true_of_one():
+            workers = children_of(lab.daemon.process.pid, is_a_waiting_worker, recursive=True)
+            workers = [worker for worker in workers if "preloader" in " ".join(worker.cmdline())]
+            return len(workers) == 3 and [worker.memory_full_info().uss > 0.8 * in_a_run for worker in workers]
+
+        assert any(eventually(is_true_of_one))
+        assert not logged(lab, "rehearsal_failed")
 
 
 def test_a_failed_rehearsal_is_logged_and_costs_init_only_its_early_copies(tmp_path):
