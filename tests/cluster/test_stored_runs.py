@@ -242,9 +242,8 @@ def test_a_ticket_that_arrives_while_strays_are_collected_stays(stored, monkeypa
 
 
 def test_a_damaged_object_keeps_only_its_own_run_from_being_pruned(stored, tmp_path):
-    chance = random.Random(1)
     for part in ("ticket", "end", "unindexed ticket", "attempt", "stray"):
-        damaged, whole = (stored.enter(ticket(stored, key=str(chance.random())), "h") for _ in range(2))
+        damaged, whole = (stored.enter(ticket(stored, key=f"{part} {key}"), "h") for key in "ab")
         for one in (damaged, whole):
             stored.write_end(End.of(one.record, OK))
         if part == "unindexed ticket":

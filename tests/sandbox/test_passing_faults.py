@@ -16,6 +16,7 @@ from runnerd.sandbox.sandbox import Sandbox
 from tests.gated import Gate, logged
 from tests.lab import data, ending, eventually, finished, open_lab, write
 from tests.processes import children_of
+from tests.sandbox.patched_guest import profile_with_patch
 from tests.sandbox.test_nothing_left import old_bwrap, settled
 
 
@@ -53,9 +54,8 @@ def test_a_template_outlives_a_sandbox_that_it_could_not_make():
 
 def test_a_refused_pid_namespace_ends_no_run(tmp_path):
     """The template's Python is one whose fifth pid namespace is refused."""
-    wrapper = """#!/usr/bin/python3 -I
-import itertools, sys
-sys.path.insert(0, "/.runnerd/guest.zip")
+    patch = """
+import itertools
 from _runnerd import kernel
 unshare, count = kernel.unshare, itertools.count(1)
 def refusing(flags):
@@ -63,12 +63,8 @@ def refusing(flags):
         raise OSError(28, "unshare: No space left on device")
     unshare(flags)
 kernel.unshare = refusing
-exec(sys.argv[sys.argv.index("-c") + 1])
 """
-    python = write(tmp_path / "tools", {"python": wrapper}) / "python"
-    python.chmod(0o755)
-    profiles = {"odd": {"extends": "default", "mounts": [str(python.parent)], "python": str(python)}}
-    with open_lab(profiles, max_concurrent=8) as lab:
+    with open_lab({"odd": profile_with_patch(tmp_path, patch)}, max_concurrent=8) as lab:
         gate = Gate(lab)
         with gate.running(profile="odd") as stream:
             results = [lab.python("return 1", profile="odd") for _ in range(6)]

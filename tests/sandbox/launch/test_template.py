@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from tests.gated import logged
-from tests.lab import PATIENCE, ROOT, data, eventually, open_lab, write
+from tests.lab import PATIENCE, ROOT, data, eventually, open_lab
 from tests.processes import children_of
+from tests.sandbox.patched_guest import profile_with_patch
 
 OWN_BYTES = """
     lines = open("/proc/self/smaps_rollup").read().splitlines()
@@ -38,16 +39,13 @@ try:
 except EOFError:
     os.write(1, b"the template learnt nothing\\n")
 """
-PYTHON_WITHOUT_REHEARSAL = """#!/usr/bin/python3 -I
-import sys
-sys.path.insert(0, "/.runnerd/guest.zip")
+NO_REHEARSAL = """
 from _runnerd.privileged import rehearsal
 
 def refuse(fork_init):
     raise OSError("no fork today")
 
 rehearsal.of_a_handler = refuse
-exec(sys.argv[sys.argv.index("-c") + 1])
 """
 # It prints the most memory that 1,000 new names take, for tables that were filled to different levels.
 NEW_NAMES = """
@@ -110,9 +108,8 @@ def test_a_package_templates_waiting_worker_has_copied_most_of_what_a_small_scri
 
 
 def test_a_failed_rehearsal_is_logged_and_costs_init_only_its_early_copies(tmp_path):
-    python = write(tmp_path / "tools", {"python": PYTHON_WITHOUT_REHEARSAL}) / "python"
-    python.chmod(0o755)
-    with open_lab({"odd": {"extends": "default", "mounts": [str(python.parent)], "python": str(python)}}) as lab:
+    odd = profile_with_patch(tmp_path, NO_REHEARSAL)
+    with open_lab({"odd": odd}) as lab:
         result = lab.python("return 1", profile="odd")
         assert (data(result), result.launcher) == (1, "warm")
         assert [line["error"] for line in eventually(lambda: logged(lab, "rehearsal_failed"))] == ["no fork today"]
@@ -122,7 +119,7 @@ def test_a_failed_rehearsal_is_logged_and_costs_init_only_its_early_copies(tmp_p
             return len(workers) == 6 and [worker.parent() for worker in workers]
 
         def own_bytes(*, is_odd):
-            inits = [init for init in eventually(waiting_inits) if (str(python) in init.cmdline()) == is_odd]
+            inits = [init for init in eventually(waiting_inits) if (odd["python"] in init.cmdline()) == is_odd]
             return max(init.memory_full_info().uss for init in inits)
 
         assert eventually(lambda: own_bytes(is_odd=False) > 1.15 * own_bytes(is_odd=True))
